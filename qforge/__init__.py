@@ -1,0 +1,1 @@
+"""Post-training quantization and NPU compilation of ONNX models."""

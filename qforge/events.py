@@ -1,0 +1,87 @@
+"""What the stages tell the outside world while they run.
+
+A stage calls the functions here and knows nothing of consoles or TensorBoard. Whoever wants to
+hear subclasses `Sink` and runs the stages inside `listening`.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+
+
+class Sink:
+    """Ignores everything; override what you need."""
+
+    def note(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def scalar(self, tag: str, value: float, step: int) -> None: ...
+
+    @contextmanager
+    def progress(self, title: str, total: int) -> Iterator[Advance]:
+        yield lambda done: None
+
+
+class Recorder(Sink):
+    """Keeps what it hears."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+        self.scalars: dict[str, list[float]] = {}
+
+    def note(self, message: str) -> None:
+        self.notes.append(message)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+    def scalar(self, tag: str, value: float, step: int) -> None:
+        self.scalars.setdefault(tag, []).append(value)
+
+
+_sinks: ContextVar[tuple[Sink, ...]] = ContextVar("sinks", default=())
+
+
+@contextmanager
+def listening(*sinks: Sink) -> Iterator[None]:
+    """Sends events to `sinks` as well as to whoever listens already."""
+    token = _sinks.set((*_sinks.get(), *sinks))
+    try:
+        yield
+    finally:
+        _sinks.reset(token)
+
+
+def note(message: str) -> None:
+    for sink in _sinks.get():
+        sink.note(message)
+
+
+def warn(message: str) -> None:
+    if not _sinks.get():  # a warning is never lost
+        logging.getLogger("qforge").warning(message)
+    for sink in _sinks.get():
+        sink.warn(message)
+
+
+def scalar(tag: str, value: float, step: int = 0) -> None:
+    for sink in _sinks.get():
+        sink.scalar(tag, value, step)
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Advance]:
+    """Yields a function to call with the number of units just finished."""
+    with ExitStack() as stack:
+        bars = [stack.enter_context(sink.progress(title, total)) for sink in _sinks.get()]
+
+        def advance(done: int) -> None:
+            for bar in bars:
+                bar(done)
+
+        yield advance

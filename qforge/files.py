@@ -1,0 +1,36 @@
+"""Writing files so that a failure never leaves half of one, under names that are safe."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_LONGEST_STEM = 200  # file systems allow 255 bytes; leave room for a counter and a suffix
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` only if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_stems(tensor_names: Iterable[str]) -> dict[str, str]:
+    """Pulsar2's file name for each tensor; where two would collide, the later gets a counter."""
+    stems: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in dict.fromkeys(tensor_names):
+        stem = plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_LONGEST_STEM]
+        count = 1
+        while stem in taken:
+            count += 1
+            stem = f"{plain}_{count}"
+        taken.add(stem)
+        stems[name] = stem
+    return stems

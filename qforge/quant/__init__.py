@@ -1,0 +1,1 @@
+"""Chooses every scale and every integer weight; the result is a `QuantPlan`."""
