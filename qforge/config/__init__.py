@@ -1,0 +1,1 @@
+"""The settings of a build: their schema, the files and overrides that they come from, their validation."""
