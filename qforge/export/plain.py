@@ -1,0 +1,109 @@
+"""From our canonical ops to plain ONNX that a vendor's importer reads without guessing."""
+
+from functools import cache
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from qforge.export.builder import GraphBuilder, drop_unused_constants
+from qforge.graph import FUSED_DOMAIN, OPSET, attribute, constant_of, input_at, name_of, shape_of
+
+_IR_VERSION = 10  # the first with 4-bit types, and the newest that Pulsar2 is known to write
+_WINDOWED = ("Conv", "ConvTranspose", "AveragePool", "MaxPool")
+
+
+def make_plain(model: ir.Model) -> None:
+    """Inlines the fused ops and writes out every attribute, in place."""
+    build = GraphBuilder(model.graph)
+    for node in list(model.graph):
+        build.move_before(node)
+        if node.domain == FUSED_DOMAIN and node.op_type == "FullyConnected":
+            _expand_fully_connected(build, node)
+        elif node.domain == FUSED_DOMAIN:
+            _inline(build, node, model.functions[node.op_identifier()])
+    for node in model.graph:
+        node.attributes.update({a.name: a for a in omitted_attributes(node)})
+        # Exporters leave stack traces here, with the paths of the user's machine.
+        node.doc_string = None
+        for key in [key for key in node.metadata_props if not key.startswith("qforge.")]:
+            del node.metadata_props[key]
+    for identifier in [key for key in model.functions if key[0] == FUSED_DOMAIN]:
+        del model.functions[identifier]
+    model.opset_imports.pop(FUSED_DOMAIN, None)
+    drop_unused_constants(model.graph)
+    model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, "qforge", None
+
+
+def omitted_attributes(node: ir.Node) -> list[ir.Attr]:
+    """The attributes that the node leaves to their defaults, with those values."""
+    if node.domain != "" or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return []
+    by_rank = ir.convenience.convert_attributes(_defaults_by_rank(node))
+    return [a for a in (*_schema_defaults(node.op_type), *by_rank) if a.name not in node.attributes]
+
+
+@cache
+def _schema_defaults(op_type: str) -> list[ir.Attr]:
+    if not onnx.defs.has(op_type, OPSET):
+        return []
+    declared = onnx.defs.get_schema(op_type, OPSET).attributes
+    defaults = [declared[name].default_value for name in sorted(declared)]
+    return [ir.serde.deserialize_attribute(default) for default in defaults if default.name]
+
+
+def _defaults_by_rank(node: ir.Node) -> dict[str, Any]:
+    source = input_at(node, 0)
+    if source is None or source.shape is None:
+        return {}
+    rank = source.shape.rank()
+    if node.op_type == "Transpose" and rank:
+        return {"perm": list(reversed(range(rank)))}
+    if node.op_type not in _WINDOWED or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+        return {}
+    defaults = {"strides": [1] * (rank - 2), "dilations": [1] * (rank - 2), "pads": [0] * 2 * (rank - 2)}
+    if (weight := input_at(node, 1)) is not None and weight.shape is not None:
+        defaults["kernel_shape"] = list(shape_of(weight)[2:])
+    if node.op_type == "ConvTranspose":
+        defaults["output_padding"] = [0] * (rank - 2)
+    return defaults
+
+
+def _expand_fully_connected(build: GraphBuilder, node: ir.Node) -> None:
+    """The two forms that PyTorch gives a Linear. Pulsar2 fails on a MatMul that reads a DQ directly."""
+    source, weight, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
+    name, output = name_of(node), node.outputs[0]
+    if len(shape_of(source)) == 2:
+        operands = [source, weight] if bias is None else [source, weight, bias]
+        build.replace(node, build.add("Gemm", operands, name_of(output), transB=1))
+        return
+    if (values := constant_of(weight)) is not None:
+        columns = build.constant(f"{name_of(weight)}_transposed", values.T)
+    else:
+        shape = shape_of(weight)[::-1]
+        columns = build.add("Transpose", [weight], f"{name}_columns", output.dtype, shape, perm=[1, 0])
+    result = product = build.add("MatMul", [source, columns], f"{name}_product", output.dtype, output.shape)
+    if bias is not None:
+        result = build.add("Add", [product, bias], f"{name}_biased")
+    build.replace(node, result, heir=product.producer())
+
+
+def _inline(build: GraphBuilder, call: ir.Node, function: ir.Function) -> None:
+    values = {formal: input_at(call, index) for index, formal in enumerate(function.inputs)}
+    given = {**function.attributes, **call.attributes}
+    for node in function:
+        attributes = {
+            name: (given[found.ref_attr_name] if found.ref_attr_name else found).value
+            for name, found in node.attributes.items()
+        }
+        name = f"{name_of(call)}_{node.outputs[0].name}"
+        if node.op_type == "Constant":
+            ((kind, data),) = attributes.items()
+            dtype = None if kind == "value" else ir.DataType.FLOAT if "float" in kind else ir.DataType.INT64
+            values[node.outputs[0]] = build.constant(name, ir.tensor(data, dtype).numpy())
+        else:
+            inputs = [None if value is None else values[value] for value in node.inputs]
+            values[node.outputs[0]] = build.add(node.op_type, inputs, name, **attributes)
+    result = values[function.outputs[0]]
+    assert result is not None
+    build.replace(call, result)
