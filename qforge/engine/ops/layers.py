@@ -1,0 +1,85 @@
+"""Convolutions and matrix products.
+
+Conv, ConvTranspose and FullyConnected take any batch size and read their weights from their
+arguments, because the quantizers call them directly with weights that change.
+"""
+
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
+from qforge.engine.ops.static import explicit_pads, per_axis, static_shape, torch_pads
+from qforge.graph import FUSED_DOMAIN, attribute
+
+register_function("FullyConnected", F.linear, FUSED_DOMAIN)
+register_function("MatMul", torch.matmul)
+
+
+@register_op("Einsum")
+def einsum(node: ir.Node) -> Kernel:
+    equation = attribute(node, "equation")
+    return lambda *operands: torch.einsum(equation, *operands)
+
+
+@register_op("Conv")
+def conv(node: ir.Node) -> Kernel:
+    rank = _spatial_rank(node)
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
+    strides, dilations = per_axis(node, "strides", 1, rank), per_axis(node, "dilations", 1, rank)
+    groups = attribute(node, "group", 1)
+    begins, ends = explicit_pads(node, rank)
+
+    if begins == ends:
+        return lambda x, weight, bias=None: convolve(x, weight, bias, strides, begins, dilations, groups)
+    pads = torch_pads(begins, ends)
+    return lambda x, weight, bias=None: convolve(F.pad(x, pads), weight, bias, strides, 0, dilations, groups)
+
+
+@register_op("ConvTranspose")
+def conv_transpose(node: ir.Node) -> Kernel:
+    rank = _spatial_rank(node)
+    convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
+    strides, dilations = per_axis(node, "strides", 1, rank), per_axis(node, "dilations", 1, rank)
+    groups = attribute(node, "group", 1)
+    begins, ends = _transposed_crops(node, strides, dilations)
+
+    # torch crops both sides alike, and can give back less than one stride at the end.
+    given_back = [begin - end for begin, end in zip(begins, ends, strict=True)]
+    if min(begins) >= 0 and all(0 <= n < stride for n, stride in zip(given_back, strides, strict=True)):
+        return lambda x, weight, bias=None: convolve(
+            x, weight, bias, strides, begins, given_back, groups, dilations
+        )
+
+    pads = [-crop for crop in torch_pads(begins, ends)]
+
+    def cropped(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = F.pad(convolve(x, weight, None, strides, 0, 0, groups, dilations), pads)
+        return y if bias is None else y + bias.reshape(-1, *[1] * rank)
+
+    return cropped
+
+
+def _transposed_crops(
+    node: ir.Node, strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> tuple[list[int], list[int]]:
+    """How much of the full result is cut off before and after each axis; negative where it grows."""
+    rank = len(strides)
+    begins, ends = map(list, explicit_pads(node, rank))
+    extras = per_axis(node, "output_padding", 0, rank)
+    if wanted := attribute(node, "output_shape"):
+        sizes, kernel = static_shape(node.inputs[0])[2:], static_shape(node.inputs[1])[2:]
+        for axis, length in enumerate(wanted[-rank:]):
+            full = strides[axis] * (sizes[axis] - 1) + dilations[axis] * (kernel[axis] - 1) + 1
+            surplus = full + extras[axis] - length
+            begins[axis] = max(surplus + 1, 0) // 2
+            ends[axis] = surplus - begins[axis]
+    return begins, [end - extra for end, extra in zip(ends, extras, strict=True)]
+
+
+def _spatial_rank(node: ir.Node) -> int:
+    rank = len(static_shape(node.inputs[1])) - 2
+    if not 1 <= rank <= 3:
+        raise Unsupported(f"it has {rank} spatial axes, and kernels exist for 1 to 3")
+    return rank

@@ -1,0 +1,145 @@
+"""Pools over windows and over whole feature maps."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
+from qforge.engine.ops.static import Table, explicit_pads, per_axis, static_shape, torch_pads
+from qforge.graph import attribute
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Where a pool's windows lie along one axis."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    begin: int
+    end: int
+    ceil_mode: bool
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def count(self) -> int:
+        travel = self.begin + self.size + self.end - self.span
+        if not self.ceil_mode:
+            return travel // self.stride + 1
+        steps = math.ceil(travel / self.stride)
+        starts_past_the_data = steps * self.stride >= self.begin + self.size
+        return steps if starts_past_the_data else steps + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the data; negative if it stops short."""
+        return (self.count - 1) * self.stride + self.span - self.begin - self.size
+
+    @property
+    def torch_can_pad(self) -> bool:
+        return self.begin == self.end <= self.kernel // 2 and self.size >= self.span
+
+    def cells(self, with_padding: bool) -> np.ndarray:
+        """The cells in each window. Those that ceil_mode adds beyond the padding never count."""
+        starts = np.arange(self.count) * self.stride - self.begin
+        positions = starts[:, None] + np.arange(self.kernel) * self.dilation
+        low, high = (-self.begin, self.size + self.end) if with_padding else (0, self.size)
+        return ((low <= positions) & (positions < high)).sum(axis=1)
+
+
+@register_op("MaxPool")
+def max_pool(node: ir.Node) -> Kernel:
+    if len(node.outputs) > 1 and (node.outputs[1].uses() or node.outputs[1].is_graph_output()):
+        raise Unsupported("its second output, `Indices`, is used")
+    axes = _windows(node)
+    pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(axes) - 1]
+    kernel, strides, dilations = zip(*((a.kernel, a.stride, a.dilation) for a in axes), strict=True)
+    begins, ceil_mode = [a.begin for a in axes], axes[0].ceil_mode
+
+    # The conversions do nothing to floats. CUDA cannot pool 8-bit integers.
+    if all(a.torch_can_pad for a in axes):
+        return lambda x: pool(x.float(), kernel, strides, begins, dilations, ceil_mode).to(x.dtype)
+    pads = _pads_that_fit(axes)
+    return lambda x: pool(F.pad(x.float(), pads, value=-math.inf), kernel, strides, 0, dilations).to(x.dtype)
+
+
+@register_op("AveragePool")
+def average_pool(node: ir.Node) -> Kernel:
+    axes = _windows(node)
+    with_padding = bool(attribute(node, "count_include_pad", 0))
+
+    if all(a.torch_can_pad and a.dilation == 1 for a in axes):
+        pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(axes) - 1]
+        kernel, strides, begins = zip(*((a.kernel, a.stride, a.begin) for a in axes), strict=True)
+        ceil_mode = axes[0].ceil_mode
+        return lambda x: pool(x, kernel, strides, begins, ceil_mode, with_padding)
+
+    cells = reduce(np.multiply.outer, [a.cells(with_padding) for a in axes])
+    divisors = Table(np.maximum(cells, 1).astype(np.float64))
+    return lambda x: _window_sums(x, axes) / divisors.beside(x)
+
+
+@register_op("LpPool")
+def lp_pool(node: ir.Node) -> Kernel:
+    axes, p = _windows(node), attribute(node, "p", 2)
+    return lambda x: _root(_window_sums(x.abs().pow(p), axes), p)
+
+
+@register_op("GlobalLpPool")
+def global_lp_pool(node: ir.Node) -> Kernel:
+    p = attribute(node, "p", 2)
+    return lambda x: torch.linalg.vector_norm(x, p, _spatial_axes(x), keepdim=True)
+
+
+register_function("GlobalAveragePool", lambda x: x.mean(_spatial_axes(x), keepdim=True))
+register_function("GlobalMaxPool", lambda x: x.amax(_spatial_axes(x), keepdim=True))
+
+
+def _spatial_axes(x: Tensor) -> tuple[int, ...]:
+    return tuple(range(2, x.ndim))
+
+
+def _windows(node: ir.Node) -> list[Windows]:
+    sizes = static_shape(node.inputs[0])[2:]
+    rank = len(sizes)
+    if not 1 <= rank <= 3:
+        raise Unsupported(f"it has {rank} spatial axes, and kernels exist for 1 to 3")
+    return list(
+        map(
+            Windows,
+            sizes,
+            attribute(node, "kernel_shape"),
+            per_axis(node, "strides", 1, rank),
+            per_axis(node, "dilations", 1, rank),
+            *explicit_pads(node, rank),
+            [bool(attribute(node, "ceil_mode", 0))] * rank,
+        )
+    )
+
+
+def _pads_that_fit(axes: list[Windows]) -> list[int]:
+    """Padding after which the windows cover the tensor exactly, so that ceil_mode has no part left."""
+    return torch_pads([a.begin for a in axes], [a.overhang for a in axes])
+
+
+def _window_sums(x: Tensor, axes: list[Windows]) -> Tensor:
+    x = F.pad(x, _pads_that_fit(axes))
+    for dim, a in enumerate(axes, start=2):
+        x = x.unfold(dim, a.span, a.stride)[..., :: a.dilation].sum(-1)
+    return x
+
+
+def _root(x: Tensor, p: int) -> Tensor:
+    """With a gradient of 0, not NaN, at 0: windows of zeros are common after a Relu."""
+    zero = x == 0
+    return x.masked_fill(zero, 1).pow(1 / p).masked_fill(zero, 0)
