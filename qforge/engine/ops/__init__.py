@@ -11,10 +11,16 @@ copies nothing to it.
 
 from qforge.engine.ops import (  # noqa: F401  (importing a module registers its ops)
     elementwise,
+    generators,
+    indexing,
     layers,
+    long_tail,
     movement,
+    normalization,
     pooling,
     reductions,
+    resize,
+    sampling,
 )
 from qforge.engine.ops.registry import (
     Kernel,

@@ -129,6 +129,12 @@ def elu(node: ir.Node) -> Kernel:
     return lambda x: F.elu(x, alpha)
 
 
+@register_op("Selu")
+def selu(node: ir.Node) -> Kernel:
+    alpha, gamma = attribute(node, "alpha", 1.6732632), attribute(node, "gamma", 1.050701)
+    return lambda x: gamma * F.elu(x, alpha)
+
+
 @register_op("Gelu")
 def gelu(node: ir.Node) -> Kernel:
     approximate = choice(node, "approximate", "none", ("none", "tanh"))
