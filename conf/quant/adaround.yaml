@@ -1,0 +1,15 @@
+# @package quant
+# The solver, then learned rounding, a layer at a time.
+calibration_method: MSE
+enable_smooth_quant: false
+enable_equalization: false
+enable_balancing: true
+enable_easy_quant: false
+enable_solver: false
+enable_bias_correction: false
+enable_adaround: true
+enable_brecq: false
+enable_qdrop: false
+enable_lsq: false
+finetune_epochs: 400
+finetune_batch_size: 8

@@ -1,0 +1,15 @@
+# @package quant
+# BRECQ with activations left in float at random; meant for activations under 8 bits.
+calibration_method: MSE
+enable_smooth_quant: false
+enable_equalization: false
+enable_balancing: true
+enable_easy_quant: false
+enable_solver: false
+enable_bias_correction: false
+enable_adaround: false
+enable_brecq: false
+enable_qdrop: true
+enable_lsq: false
+finetune_epochs: 400
+finetune_batch_size: 8
