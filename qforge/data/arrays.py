@@ -1,0 +1,109 @@
+"""Arrays from .npy, .npz and .bin files. Sizes are checked before anything is allocated."""
+
+import io
+import math
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from tokenize import TokenError
+
+import numpy as np
+
+from qforge.data.archive import MAX_MEMBER_BYTES
+from qforge.data.pickled import read_array_dict
+from qforge.errors import UserError, did_you_mean
+from qforge.files import file_stems
+from qforge.graph import Sample, TensorSpec
+
+NUMPY_SUFFIXES = (".npy", ".npz")
+RAW_SUFFIXES = (".bin", ".raw")
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ArrayDecoder:
+    """Gives each of `inputs` its array, in the input's type and the file's shape."""
+
+    inputs: Sequence[TensorSpec]
+
+    def decode(self, name: str, data: bytes) -> Sample:
+        if name.lower().endswith(RAW_SUFFIXES):
+            return {spec.name: as_input_type(_read_raw(data, spec), spec) for spec in self.inputs}
+        content = _read_npz(data) if name.lower().endswith(".npz") else _read_npy(data)
+        if isinstance(content, np.ndarray):
+            return {spec.name: as_input_type(content, spec) for spec in self.inputs}
+        return {spec.name: as_input_type(self._pick(content, spec), spec) for spec in self.inputs}
+
+    def check(self, name: str, data: bytes) -> dict[str, Shape]:
+        return {tensor: array.shape for tensor, array in self.decode(name, data).items()}
+
+    def _pick(self, arrays: dict[str, np.ndarray], spec: TensorSpec) -> np.ndarray:
+        for key in (spec.name, file_stems([spec.name])[spec.name]):
+            if key in arrays:
+                return arrays[key]
+        if len(arrays) == len(self.inputs) == 1:
+            return next(iter(arrays.values()))
+        hint = did_you_mean(spec.name, arrays)
+        raise UserError(f"it has no array for the input {spec.name!r}, only {sorted(arrays)}.{hint}")
+
+
+def as_input_type(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """A copy in the input's type. Floats may lose precision; nothing else may change."""
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        index = [int(i) for i in np.argwhere(~np.isfinite(array))[0]]
+        raise UserError(f"it holds {'NaN' if np.isnan(array[tuple(index)]) else 'Inf'} at {index}.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(spec.dtype, order="C")
+    intact = converted == array if spec.dtype.kind in "biu" else np.isfinite(converted)
+    if not intact.all():
+        raise UserError(
+            f"the input {spec.name!r} is {spec.dtype}, which cannot hold its {array.dtype} value "
+            f"{array[~intact].flat[0]}."
+        )
+    return converted
+
+
+def _read_raw(data: bytes, spec: TensorSpec) -> np.ndarray:
+    size = math.prod(spec.shape) * spec.dtype.itemsize
+    if len(data) != size:
+        raise UserError(
+            f"it has {len(data):,} bytes, but the input {spec.name!r} "
+            f"({spec.dtype}, shape {list(spec.shape)}) takes {size:,}."
+        )
+    return np.frombuffer(data, spec.dtype).reshape(spec.shape)
+
+
+def _read_npy(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
+    file = io.BytesIO(data)
+    try:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+        raise UserError(f"it is not a .npy file ({error}).") from error
+    if dtype.kind == "O":
+        return read_array_dict(file)
+    if dtype.kind not in "biuf":
+        raise UserError(f"it holds {dtype}, not real numbers.")
+    count = math.prod(shape)
+    if min(shape, default=0) < 0 or count * dtype.itemsize > len(data) - file.tell():
+        raise UserError(f"it is cut short: its header promises {dtype} of shape {list(shape)}.")
+    return np.frombuffer(data, dtype, count, file.tell()).reshape(shape, order="F" if fortran_order else "C")
+
+
+def _read_npz(data: bytes) -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as file:
+            if sum(entry.file_size for entry in file.infolist()) > MAX_MEMBER_BYTES:
+                raise UserError(f"it unpacks to more than the limit of {MAX_MEMBER_BYTES >> 20} MiB.")
+            for entry in file.infolist():
+                with file.open(entry) as member:
+                    content = _read_npy(member.read(entry.file_size + 1))
+                key = entry.filename.removesuffix(".npy")
+                arrays |= {key: content} if isinstance(content, np.ndarray) else content
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise UserError(f"it is not a whole .npz file ({error}).") from error
+    return arrays

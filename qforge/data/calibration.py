@@ -1,0 +1,109 @@
+"""The calibration samples that `quant.input_configs` describes."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from qforge import events
+from qforge.config.inputs import input_config
+from qforge.config.schema import DEFAULT, BuildConfig, DataFormat, InputQuantConfig
+from qforge.data.archive import Archive, open_archive
+from qforge.data.arrays import ArrayDecoder
+from qforge.data.members import fed_inputs, find_samples, relative_names, size_limit
+from qforge.data.preprocessing import changes_values, image_decoder
+from qforge.data.samples import SampleSet, Source
+from qforge.errors import UserError, did_you_mean
+from qforge.graph import TensorSpec
+
+
+def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet:
+    _check_tensor_names(config, [spec.name for spec in inputs])
+    fed = fed_inputs(config, inputs)
+    entries = [_entry(config, spec.name) for spec in fed]
+    limits = {size_limit(entry.calibration_size, "calibration_size") for entry in entries}
+    limit = min((size for size in limits if size is not None), default=None)
+    if len(limits) > 1:
+        events.warn(f"The inputs have different values of calibration_size; using the smallest, {limit}.")
+
+    open_once = cache(open_archive)
+    sources: list[Source] = []
+    array_inputs: dict[tuple[Archive, tuple[str, ...]], list[TensorSpec]] = {}
+    for spec, entry in zip(fed, entries, strict=True):
+        archive = open_once(entry.calibration_dataset)
+        data_format, members = find_samples(archive, entry.calibration_format)
+        _warn_of_unused_settings(entry, data_format)
+        if data_format is DataFormat.Image:
+            sources.append(Source(archive, members, image_decoder(config, spec)))
+        else:  # a member that holds several inputs is read once
+            array_inputs.setdefault((archive, tuple(members)), []).append(spec)
+    sources += [Source(*place, ArrayDecoder(specs)) for place, specs in array_inputs.items()]
+
+    sources = [replace(source, members=source.members[:limit]) for source in _paired(sources)]
+    return SampleSet(sources, fed, streaming=bool(config.quant.state_pairs))
+
+
+def _check_tensor_names(config: BuildConfig, names: list[str]) -> None:
+    for index, entry in enumerate(config.quant.input_configs):
+        if entry.tensor_name not in (DEFAULT, *names):
+            raise UserError(
+                f"quant.input_configs[{index}].tensor_name: the model has no input {entry.tensor_name!r}."
+                + (did_you_mean(entry.tensor_name, names) or f" Its inputs are {names}.")
+            )
+
+
+def _entry(config: BuildConfig, name: str) -> InputQuantConfig:
+    entry = input_config(config, name)
+    if entry is None or not entry.calibration_dataset:
+        raise UserError(
+            f"The input {name!r} has no calibration data. Set calibration.dataset=PATH, "
+            "or calibration_dataset in quant.input_configs."
+        )
+    return entry
+
+
+def _warn_of_unused_settings(entry: InputQuantConfig, found: DataFormat) -> None:
+    if found is not entry.calibration_format:
+        events.warn(
+            f"{entry.calibration_dataset} has no files for calibration_format {entry.calibration_format}; "
+            f"reading it as {found}."
+        )
+    if found is not DataFormat.Image and changes_values(entry.calibration_mean, entry.calibration_std):
+        events.warn(
+            f"calibration_mean and calibration_std are not applied to the {found} data of "
+            f"{entry.tensor_name!r}, which must be normalised already. They still apply at run time."
+        )
+
+
+def _paired(sources: list[Source]) -> list[Source]:
+    """The same sources, with the members that make up one sample at the same place in each."""
+    if all(source.members == sources[0].members for source in sources):
+        return sources
+    tables = [_by_sample_name(source) for source in sources]
+    shared = [key for key in tables[0] if all(key in table for table in tables)]
+    counts = {len(table) for table in tables}
+    paths = " and ".join(dict.fromkeys(str(source.archive.path) for source in sources))
+    if not shared:
+        if len(counts) > 1:
+            raise UserError(f"Cannot pair the files of {paths}: they share no name, and differ in number.")
+        events.warn(f"The files of {paths} share no name, so they are paired in name order.")
+        return sources
+    if len(shared) < max(counts):
+        lone = next(key for table in tables for key in table if not all(key in other for other in tables))
+        events.warn(
+            f"Using the {len(shared)} samples that are in each of {paths}; {lone!r}, for one, is not."
+        )
+    return [
+        replace(source, members=[table[key] for key in shared])
+        for source, table in zip(sources, tables, strict=True)
+    ]
+
+
+def _by_sample_name(source: Source) -> dict[str, str]:
+    """`rgb/7.jpg` in one archive goes with `depth/7.npy` in another."""
+    table: dict[str, str] = {}
+    for name, relative in zip(source.members, relative_names(source.members), strict=True):
+        twin = table.setdefault(posixpath.splitext(relative)[0], name)
+        if twin != name:
+            raise UserError(f"Cannot pair by name: {twin} and {source.archive.describe(name)} share theirs.")
+    return table

@@ -1,0 +1,93 @@
+"""What a config says about one input's pixels. Calibration and the run-time processors must agree on it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qforge import events
+from qforge.config.inputs import input_config, input_processor
+from qforge.config.schema import BuildConfig, ColorSpace, InputProcessor, Layout
+from qforge.data.images import MODES, ImageDecoder
+from qforge.errors import UserError
+from qforge.graph import TensorSpec
+
+_CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace.RGBA: 4}
+
+
+def channel_order(processor: InputProcessor) -> ColorSpace:
+    """RGB or BGR. Nothing swaps them at run time, so AutoColorSpace is whatever is fed then."""
+    stated = processor.tensor_format
+    order = processor.src_format if stated is ColorSpace.AutoColorSpace else stated
+    return ColorSpace.BGR if order is ColorSpace.BGR else ColorSpace.RGB
+
+
+def tensor_layout(processor: InputProcessor, shape: Sequence[int]) -> Layout:
+    """Where it is unset, NCHW; unless the shape only makes sense as an image the other way."""
+    if processor.tensor_layout is not None:
+        return processor.tensor_layout
+    only_nhwc = len(shape) in (3, 4) and shape[-1] in (1, 3) and min(shape[-3:-1]) > max(MODES)
+    return Layout.NHWC if only_nhwc else Layout.NCHW
+
+
+def changes_values(mean: Sequence[float], std: Sequence[float]) -> bool:
+    return any(value != 0 for value in mean) or any(value != 1 for value in std)
+
+
+def per_channel(
+    mean: Sequence[float], std: Sequence[float], channels: int, tensor: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and std with one FP32 value for each channel. A list of equal values fits any number."""
+    arrays = []
+    for field, values in (("mean", mean or [0.0]), ("std", std or [1.0])):
+        if len(values) != channels and len(set(values)) > 1:
+            raise UserError(
+                f"The {field} of the input {tensor!r} has {len(values)} values, "
+                f"but the input has {channels} channel{'s' * (channels > 1)}."
+            )
+        with np.errstate(over="ignore"):
+            array = np.resize(np.array(values, np.float32), channels)
+        if not np.isfinite(array).all() or (field == "std" and not array.all()):
+            raise UserError(f"The {field} of the input {tensor!r} cannot be {list(values)}.")
+        arrays.append(array)
+    return arrays[0], arrays[1]
+
+
+def image_decoder(config: BuildConfig, spec: TensorSpec) -> ImageDecoder:
+    processor = input_processor(config, spec.name)
+    layout = tensor_layout(processor, spec.shape)
+    channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
+    if channels not in MODES:
+        raise UserError(
+            f"The input {spec.name!r} of shape {list(spec.shape)} cannot take images: as {layout} it does not "
+            "have 1, 3 or 4 channels. Check tensor_layout, or give arrays (calibration_format: Numpy)."
+        )
+    if _CHANNELS.get(processor.tensor_format, channels) != channels:
+        events.warn(
+            f"The input {spec.name!r} has {channels} channel{'s' * (channels > 1)}, so its images are not "
+            f"read as its tensor_format, {processor.tensor_format}, says."
+        )
+    mean, std = _image_normalisation(config, processor, channels)
+    return ImageDecoder(
+        spec,
+        channels_last=layout is Layout.NHWC,
+        bgr=channel_order(processor) is ColorSpace.BGR,
+        mean=mean,
+        std=std,
+        fit=config.calibration.fit,
+        crop_ratio=config.calibration.crop_ratio,
+    )
+
+
+def _image_normalisation(
+    config: BuildConfig, processor: InputProcessor, channels: int
+) -> tuple[np.ndarray, np.ndarray]:
+    name = processor.tensor_name
+    entry = input_config(config, name)
+    if entry is not None and (entry.calibration_mean or entry.calibration_std):
+        return per_channel(entry.calibration_mean, entry.calibration_std, channels, name)
+    if entry is not None and changes_values(processor.mean, processor.std):
+        events.warn(
+            f"The input {name!r} has no calibration_mean or calibration_std, so its images are normalised "
+            "with its input processor's mean and std, as at run time."
+        )
+    return per_channel(processor.mean, processor.std, channels, name)
