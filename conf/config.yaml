@@ -1,0 +1,9 @@
+# Later entries beat earlier ones, and values typed on the command line beat them all.
+defaults:
+  - base
+  - model: demo
+  - quant: minmax
+  - target: ax650
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none

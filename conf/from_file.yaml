@@ -1,0 +1,10 @@
+# Stands in for config.yaml under `config=FILE`. No group has a default, as it would beat the file.
+defaults:
+  - base
+  - file: ???
+  - model: null
+  - quant: null
+  - target: null
+  - experiment: null
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none

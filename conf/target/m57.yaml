@@ -1,0 +1,3 @@
+# @package _global_
+# Axera M57.
+target_hardware: M57

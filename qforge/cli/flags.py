@@ -1,0 +1,54 @@
+"""Argument parsing, with a Pulsar2-style flag for each setting of the schema."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from qforge.config.tree import OPEN_NAMES, walk
+from qforge.errors import UserError, did_you_mean
+
+_METAVARS = {bool: "true|false", int: "N", float: "X", str: "TEXT"}
+
+
+class Parser(argparse.ArgumentParser):
+    """Fails with one line that names the nearest flag, where argparse would print all of its usage."""
+
+    def __init__(self, prog: str, description: str, **options: Any) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message.removesuffix('.')}. See `{self.prog} --help`.")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown:
+            hint = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
+            if not unknown[0].startswith("-") and "=" in unknown[0]:
+                hint = " The key=value form takes no subcommand: `qforge config=FILE key=value`."
+            raise UserError(f"Unknown argument {unknown[0]!r}.{hint} See `{self.prog} --help`.")
+        return parsed
+
+
+def parse_setting_flags(
+    command: str, description: str, arguments: Sequence[str]
+) -> tuple[str | None, dict[str, Any]]:
+    """The `--config` file, and the settings that were typed, as text under their dotted names."""
+    parser = Parser(f"qforge {command}", description, usage="%(prog)s [--config FILE] [--SETTING VALUE ...]")
+    parser.add_argument("--config", metavar="FILE", help="A Pulsar2 config: JSON, YAML, TOML or prototxt.")
+    for key, setting in walk(into_lists=False):
+        if setting.is_section or setting.kind in (dict, Any):
+            continue
+        choices = [*setting.allowed, *OPEN_NAMES.get(tuple(key.split(".")), ())]
+        about = setting.doc
+        if choices:
+            about += f" One of {', '.join(str(choice) for choice in choices if choice != '')}."
+        if setting.default not in (None, "", []):
+            about += f" Default: {setting.default}."
+        options: dict[str, Any] = {"metavar": "NAME" if choices else _METAVARS[setting.kind]}
+        if setting.is_list:
+            options["nargs"] = "*"
+        elif setting.kind is bool:
+            options |= {"nargs": "?", "const": True}
+        parser.add_argument(f"--{key}", default=argparse.SUPPRESS, help=about.replace("%", "%%"), **options)
+    flags = vars(parser.parse(arguments))
+    return flags.pop("config"), flags

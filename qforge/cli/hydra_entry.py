@@ -1,0 +1,98 @@
+"""`qforge key=value ...`: one build, or a sweep of them."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import yaml
+
+from qforge import events
+from qforge.cli.commands import COMMANDS, start_build
+from qforge.cli.flags import Parser
+from qforge.cli.terminal import BAD_INPUT, CHECK_FAILED, DONE, OUR_BUG, Terminal, exit_status
+from qforge.config.paths import CONF
+from qforge.config.schema import BuildConfig
+from qforge.config.tree import to_data
+from qforge.errors import UserError, did_you_mean
+
+_USAGE = """\
+qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
+       qforge build|check|run|init|version ..."""
+
+_EPILOG = """\
+examples:
+  qforge quant=adaround target=ax650                      the bundled demo
+  qforge model=resnet18 calibration.dataset=images/       any timm model, by name
+  qforge input=model.onnx calibration.dataset=images/     your own model
+  qforge config=pulsar2.json quant=brecq                  a Pulsar2 config with a better method
+  qforge -m quant=minmax,adaround quant.weight_bits=4,8   a sweep
+
+groups:
+{groups}
+
+commands (each has its own --help):
+  build     build from a Pulsar2 config and flags; its help lists the keys
+  check     validate a config, and a model against the target
+  run       run a model on .bin files
+  init      write a starter config for a model
+  version   print the version"""
+
+
+def run(arguments: list[str]) -> int:
+    options = _parser().parse(arguments)
+    for argument in options.overrides:
+        if "=" not in argument and not argument.startswith("~"):
+            hint = (
+                f" Write input={argument}."
+                if argument.endswith(".onnx")
+                else did_you_mean(argument, COMMANDS)
+            )
+            raise UserError(f"{argument!r} is not key=value, nor a command in first place.{hint}")
+    from qforge.config.composition import composing
+
+    with ExitStack() as stack:
+        with events.listening(Terminal()):
+            composer = stack.enter_context(
+                composing(options.overrides, config_dir=options.config_dir, multirun=options.multirun)
+            )
+        if composer.is_sweep and not options.cfg:
+            return _sweep_status(composer.sweep(_trial))
+        config = composer.single_run()
+    if options.cfg:
+        print(yaml.safe_dump(to_data(config), sort_keys=False, allow_unicode=True), end="")
+    else:
+        start_build(config)
+    return DONE
+
+
+def _parser() -> Parser:
+    groups = "\n".join(
+        f"  {folder.name + '=':<13}{' '.join(sorted(path.stem for path in folder.glob('*.yaml')))}"
+        for folder in sorted(CONF.glob("*/"))
+    )
+    parser = Parser(
+        "qforge",
+        "Quantize an ONNX model and compile it for an NPU.",
+        usage=_USAGE,
+        epilog=_EPILOG.format(groups=groups),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("-m", "--multirun", action="store_true", help="Build every combination of comma-separated values.")
+    add("-cd", "--config-dir", metavar="DIR", help="Also look here for groups, such as quant/mine.yaml.")
+    add("-c", "--cfg", choices=["job"], help="Print the resolved config and stop.")
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's users add it; we always resolve
+    return parser
+
+
+def _trial(title: str, get_config: Callable[[], BuildConfig]) -> int:
+    print(f"\n{title}", flush=True)
+    return exit_status(lambda: start_build(get_config()))
+
+
+def _sweep_status(statuses: list[int]) -> int:
+    if failed := [str(number) for number, status in enumerate(statuses) if status != DONE]:
+        print(f"{len(failed)} of {len(statuses)} trials failed: {', '.join(failed)}.", file=sys.stderr)
+    return next((status for status in (OUR_BUG, BAD_INPUT, CHECK_FAILED) if status in statuses), DONE)

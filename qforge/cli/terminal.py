@@ -1,0 +1,43 @@
+"""What the user sees of warnings and failures, and the exit status of each failure."""
+
+import errno
+import sys
+import traceback
+from collections.abc import Callable
+
+from qforge import events
+from qforge.errors import CheckFailed, UserError
+
+DONE, OUR_BUG, BAD_INPUT, CHECK_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+# Failures of the place that the user chose to read or write, which no change of ours could prevent.
+_BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ENOTDIR)
+
+
+class Terminal(events.Sink):
+    """Plain lines, for whatever happens outside a build; a build has its own console."""
+
+    def note(self, message: str) -> None:
+        print(message, flush=True)
+
+    def warn(self, message: str) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Runs `command` and reports its failure. Only a bug of ours gets a traceback."""
+    try:
+        return command() or DONE
+    except CheckFailed as error:
+        print(f"check failed: {error}", file=sys.stderr)
+        return CHECK_FAILED
+    except BrokenPipeError:  # as in `qforge build --help | head`
+        sys.stdout = None  # or Python tries to flush it again on the way out
+        return OUR_BUG
+    except Exception as error:
+        if isinstance(error, UserError) or (isinstance(error, OSError) and error.errno in _BAD_PLACE):
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_INPUT
+        traceback.print_exc()
+        print("This is a bug in qforge. Please report it with the lines above.", file=sys.stderr)
+        return OUR_BUG

@@ -1,0 +1,204 @@
+"""Composing a `BuildConfig` with Hydra: defaults, then a config file, then groups, then typed values.
+
+We drive Hydra's loader ourselves, since `@hydra.main` prints its own errors, exits with its own
+status and makes folders before the config has been checked.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from qforge import events
+from qforge.config.config_file import ConfigFile, read_config_file
+from qforge.config.conversion import not_one_of
+from qforge.config.loading import finish
+from qforge.config.overrides import GROUPS, for_hydra, quoted
+from qforge.config.paths import CONF
+from qforge.config.schema import BuildConfig
+from qforge.errors import UserError
+
+Trial = Callable[[str, Callable[[], BuildConfig]], int]
+"""Runs one trial of a sweep, given its title and a way to get its config. Returns an exit status."""
+
+
+class Composer:
+    def __init__(
+        self, arguments: Sequence[str], file: str | Path | None, config_dir: str | Path | None, multirun: bool
+    ) -> None:
+        self._config_dir = config_dir
+        search_path = create_config_search_path(str(CONF))
+        if config_dir is not None:
+            if not Path(config_dir).is_dir():
+                raise UserError(f"--config-dir: {config_dir} is not a folder.")
+            search_path.prepend("user", f"file://{Path(config_dir).resolve()}", anchor="schema")
+        self._loader = ConfigLoaderImpl(search_path)
+        self._hydra = Hydra("qforge", self._loader)
+        self._files: dict[str, ConfigFile] = {}
+        self._multirun = multirun or "hydra.mode=MULTIRUN" in arguments
+        groups = [*GROUPS, *(group for group in self._loader.list_groups("") if group != "hydra")]
+        typed = [] if file is None else [f"config={quoted(str(file))}"]
+        typed += [for_hydra(argument, sweeping=self._multirun, groups=groups) for argument in arguments]
+        self._overrides = [self._with_options_ready(override) for override in typed]
+        self._primary = "from_file" if self._files else "config"
+        self._master = self._loader.load_configuration(
+            self._primary, self._overrides, RunMode.MULTIRUN if self._multirun else RunMode.RUN
+        )
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether `-m` was given, or an experiment asks for it."""
+        return self._multirun or self._master.hydra.mode == RunMode.MULTIRUN
+
+    def single_run(self) -> BuildConfig:
+        if self.is_sweep:
+            raise UserError("These settings describe a sweep, not one build.")
+        if any(override.startswith("hydra.sweep.") for override in self._overrides):
+            raise UserError("hydra.sweep applies only with -m. For one build, set output_dir.")
+        HydraConfig.instance().set_config(self._master)
+        with open_dict(self._master):
+            del self._master["hydra"]
+        return self._finish(self._master)
+
+    def sweep(self, trial: Trial) -> list[int]:
+        """Runs `trial` for each combination, through Hydra's sweeper and launcher."""
+        for key, values in (self._master.hydra.sweeper.get("params") or {}).items():
+            self._with_options_ready(f"{key}={values}")
+
+        def job(composed: DictConfig) -> int:
+            hydra = HydraConfig.get()
+            shown = [override for override in hydra.overrides.task if not override.startswith("file=")]
+            shown += [f"config={file.path}" for file in [self._chosen_file()] if file]
+            title = f"Trial {hydra.job.num}: {' '.join(shown)}"
+            return trial(title, lambda: self._finish(composed, output_dir=hydra.runtime.output_dir))
+
+        try:
+            batches = self._hydra.multirun(self._primary, job, self._overrides, with_log_configuration=False)
+        except OSError as error:
+            raise UserError(f"Cannot write the sweep's folder {error.filename}: {error.strerror}.") from None
+        return [job.return_value for batch in batches or [] for job in batch]
+
+    def _chosen_file(self) -> ConfigFile | None:
+        return self._files.get(HydraConfig.get().runtime.choices.get("file", ""))
+
+    def _finish(self, composed: DictConfig, **forced: str) -> BuildConfig:
+        with _as_user_errors():
+            data: Any = OmegaConf.to_container(
+                composed, resolve=True, throw_on_missing=True, enum_to_str=True
+            )
+        typed = {override.partition("=")[0] for override in self._overrides}
+        model = data.get("model", {})
+        # A model file displaces a model by name, unless that was typed too.
+        displaces = "input" in typed or model.get("source") == "demo"
+        if data.get("input") and displaces and not typed & {"model", "model.source"}:
+            model["source"] = ""
+        elif model.get("name") and model.get("source") == "demo":
+            raise UserError("model.name needs model=timm or model=torchvision.")
+        return finish(data | forced, self._chosen_file())
+
+    def _with_options_ready(self, override: str) -> str:
+        """Offers Hydra the config files and timm models that `override` names, as options of a group."""
+        key, _, text = override.partition("=")
+        if key not in ("config", *GROUPS) or text.startswith("{") or text == "null":
+            return override
+        parsed = OverridesParser.create(self._loader).parse_override(override)
+        if parsed.is_sweep_override():
+            values = [str(getattr(value, "text", value)) for value in parsed.sweep_iterator()]
+        else:
+            values = [str(parsed.value())]
+        if key == "config":
+            return f"file={','.join(map(self._offer_file, values))}"
+        options = self._loader.get_group_options(key, ObjectType.CONFIG)
+        for value in values:
+            option = f"{key}/{value}.yaml"
+            if (
+                self._config_dir
+                and value in options
+                and all(Path(d, option).is_file() for d in (CONF, self._config_dir))
+            ):
+                events.warn(f"{Path(self._config_dir, option)} is hidden by our own {option}. Rename it.")
+            if self._loader.repository.config_exists(f"{key}/{value}"):
+                continue
+            if key != "model":
+                raise UserError(f"{key}: {not_one_of(value, options)}")
+            _offer_timm_model(value)
+        return override
+
+    def _offer_file(self, path: str) -> str:
+        if not path:
+            raise UserError("config= needs the path of a file.")
+        name = f"file{len(self._files)}"
+        self._files[name] = read_config_file(Path(path).expanduser())
+        ConfigStore.instance().store(name, _escaped(self._files[name].settings), "file", package="_global_")
+        return name
+
+
+@contextmanager
+def composing(
+    arguments: Sequence[str],
+    *,
+    file: str | Path | None = None,
+    config_dir: str | Path | None = None,
+    multirun: bool = False,
+) -> Iterator[Composer]:
+    """Hydra's state is global, and the caller may be a Hydra app itself, so we put it back afterwards."""
+    store, current = ConfigStore.instance(), HydraConfig.instance()
+    before = store.repo, current.cfg, version.getbase()
+    store.repo = {key: node for key, node in store.repo.items() if key == "hydra" or key.startswith("_")}
+    version.setbase("1.3")
+    try:
+        store.store("build_config", BuildConfig)
+        with _as_user_errors():
+            yield Composer(arguments, file, config_dir, multirun)
+    finally:
+        store.repo, current.cfg, version.VersionBase.instance().version_base = before
+
+
+def _offer_timm_model(name: str) -> None:
+    if not name or name.lower().endswith(".onnx"):
+        raise UserError(f"model= takes a model's name. For a file, write input={name or 'FILE'}.")
+    group, _, option = f"model/{name}".rpartition("/")
+    node = {"input": "", "model": {"source": "timm", "name": name}}
+    ConfigStore.instance().store(option, node, group, package="_global_")
+
+
+def _escaped(value: Any) -> Any:
+    """Text in a Pulsar2 file is plain text: `${oc.env:SECRET}` must not be looked up."""
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*+)\$\{", r"\1\1\\${", value) if isinstance(value, str) and "${" in value else value
+
+
+@contextmanager
+def _as_user_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        parts = [str(part) for part in (getattr(error, "override", ""), error, error.__cause__) if part]
+        # What follows these headings is about Hydra's internals, not about the user's mistake.
+        clutter = (
+            r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*"
+        )
+        message = ": ".join(
+            filter(None, (re.sub(clutter, "", part, flags=re.DOTALL).strip() for part in parts))
+        )
+        raise UserError(
+            re.sub(r"\n\s*full_key: *(\S*)", r" (at \1)", message).replace(" (at )", "")
+        ) from None

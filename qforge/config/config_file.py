@@ -1,0 +1,93 @@
+"""Reading a Pulsar2 config file, in any of its formats, into the settings that it sets."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qforge import events
+from qforge.config.conversion import Conversion, no_such_setting, raise_problems
+from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
+from qforge.config.formats.document import MAX_BYTES, Document, Malformed
+from qforge.config.tree import Place, spell
+from qforge.errors import UserError
+
+_PARSERS = {
+    **dict.fromkeys((".json", ".jsonc", ".json5"), lenient_json.parse),
+    **dict.fromkeys((".yaml", ".yml"), yaml_text.parse),
+    ".toml": toml_text.parse,
+    **dict.fromkeys((".prototxt", ".pbtxt", ".textproto", ".txtpb"), prototxt.parse),
+}
+_RUNS_CODE: tuple[Place, ...] = (("plugins",), ("eval", "metric"))
+_MOST_UNKNOWN_KEYS = 100
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    settings: dict[str, Any]
+    """Only what the file sets, already checked value by value."""
+    document: Document
+
+    def where(self, place: Place) -> str:
+        return f"{self.path}:{self.document.line_of(place)}: "
+
+
+def read_config_file(path: str | Path) -> ConfigFile:
+    path = Path(path)
+    document = _parse(path)
+    conversion = Conversion()
+    file = ConfigFile(path, _without_blanks(conversion.section(document.data)), document)
+    if len(conversion.unknown_keys) > _MOST_UNKNOWN_KEYS:
+        raise UserError(f"{path} has more than {_MOST_UNKNOWN_KEYS} unknown keys. Is it a build config?")
+    for line, message in document.warnings:
+        events.warn(f"{path}:{line}: {message}")
+    for place in conversion.unknown_keys:
+        events.warn(f"{file.where(place)}{spell(place)} is ignored: {no_such_setting(place)}")
+    # Configs get downloaded and passed around, so reading one must never run code.
+    forbidden = [
+        (place, "this runs code, so only the command line, a Hydra config or Python may set it.")
+        for place in _RUNS_CODE
+        if value_at(file.settings, place)
+    ]
+    raise_problems([*conversion.problems, *forbidden], file.where)
+    return file
+
+
+def value_at(data: Any, place: Place) -> Any:
+    """None where there is no such value."""
+    try:
+        for step in place:
+            data = data[step]
+    except (LookupError, TypeError):
+        return None
+    return data
+
+
+def _parse(path: Path) -> Document:
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a config file.")
+    # Comments come in GBK and the like. An undecodable byte is an error only if it lands in a value.
+    text = re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
+    parse = _PARSERS.get(path.suffix.lower())
+    try:
+        document = (parse or lenient_json.parse)(text)
+    except Malformed as error:
+        hint = "" if parse else " It was read as JSON; other formats must end in .yaml, .toml or .prototxt."
+        raise UserError(f"{path}:{error.line}: {error}{hint}") from None
+    if document.data is None:
+        raise UserError(f"The config file {path} is empty.")
+    if not isinstance(document.data, dict):
+        raise UserError(f"{path}:1: a config file holds named settings, not a list or a single value.")
+    return document
+
+
+def _without_blanks(settings: dict[str, Any]) -> dict[str, Any]:
+    """To Pulsar2, `"output_name": ""` is the same as leaving it out."""
+    return {name: value for name, value in settings.items() if value != ""}

@@ -1,0 +1,144 @@
+"""Checking loose data against the schema, one value at a time, whichever way it was written."""
+
+import math
+import os
+import re
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from qforge.config.formats.document import Bare
+from qforge.config.schema import BuildConfig
+from qforge.config.tree import Place, Setting, nearest_settings, settings_of, spell
+from qforge.errors import UserError, did_you_mean
+
+Problem = tuple[Place, str]
+
+_MOST_PROBLEMS_SHOWN = 10
+_PROTO_UNSET = ("DefaultDataType", "DefaultLayout")
+_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
+    ("false", "0", "no", "off"), False
+)
+_UNREADABLE = re.compile("[\0\ufffd]")
+
+
+def raise_problems(problems: Iterable[Problem], where: Callable[[Place], str] = lambda place: "") -> None:
+    """Raises one error that lists the problems, if there are any. `where` gives a file and line."""
+    lines = [f"{where(place)}{spell(place)}: {message}" for place, message in problems]
+    if len(lines) > _MOST_PROBLEMS_SHOWN:
+        lines[_MOST_PROBLEMS_SHOWN:] = [f"... and {len(lines) - _MOST_PROBLEMS_SHOWN} more."]
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def no_such_setting(place: Place) -> str:
+    dotted = ".".join(step for step in place if isinstance(step, str))
+    return f"there is no such setting.{nearest_settings(dotted)}"
+
+
+@dataclass
+class Conversion:
+    """Gives each value its setting's type and spelling, and collects all that is wrong."""
+
+    problems: list[Problem] = field(default_factory=list)
+    unknown_keys: list[Place] = field(default_factory=list)
+
+    def section(self, data: Any, kind: Any = BuildConfig, place: Place = ()) -> dict[str, Any]:
+        if not isinstance(data, dict):
+            self.problems.append((place, f"expected a group of settings, not {_shown(data)}."))
+            return {}
+        settings = settings_of(kind)
+        converted = {}
+        for key, value in data.items():
+            name = _snake_case(str(key))
+            if name not in settings:
+                self.unknown_keys.append((*place, str(key)))
+            elif value is not None and value not in _PROTO_UNSET:
+                converted[name] = self._setting(value, settings[name], (*place, name))
+        return converted
+
+    def _setting(self, value: Any, setting: Setting, place: Place) -> Any:
+        if not setting.is_list:
+            return self._item(value, setting, place)
+        items = value if isinstance(value, list) else [value]  # Pulsar2 takes one item for a list of one
+        return [self._item(item, setting, (*place, index)) for index, item in enumerate(items)]
+
+    def _item(self, value: Any, setting: Setting, place: Place) -> Any:
+        if setting.is_section:
+            return self.section(value, setting.kind, place)
+        try:
+            return _mapping(value, setting) if setting.kind is dict else _scalar(value, setting)
+        except ValueError as error:
+            self.problems.append((place, str(error)))
+            return None
+
+
+def _snake_case(key: str) -> str:
+    """Protobuf's JSON also spells `input_configs` as `inputConfigs`."""
+    return re.sub("(?<=[a-z])[A-Z]", lambda capital: f"_{capital[0].lower()}", key)
+
+
+def _shown(value: Any) -> str:
+    return reprlib.repr(str(value) if isinstance(value, str) else value)
+
+
+def _mapping(value: Any, setting: Setting) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected names with values, not {_shown(value)}.")
+    convert = _text if setting.value_kind is str else _untyped
+    return {str(key): convert(item) for key, item in value.items()}
+
+
+def _untyped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _untyped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_untyped(item) for item in value]
+    return value.guess if isinstance(value, Bare) else value
+
+
+def _scalar(value: Any, setting: Setting) -> Any:
+    if setting.kind is Any:
+        return _untyped(value)
+    if setting.kind is bool:
+        if str(value).lower() not in _BOOLEANS:
+            raise ValueError(f"expected true or false, not {_shown(value)}.")
+        return _BOOLEANS[str(value).lower()]
+    value = _number(value, setting) if setting.kind in (int, float) else _text(value)
+    return _choice(value, setting.allowed) if setting.allowed else value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(
+        value, str | int | os.PathLike
+    ):  # tensor names may be numbers
+        raise ValueError(f"expected text, not {_shown(value)}.")
+    if _UNREADABLE.search(str(value)):
+        raise ValueError(f"{_shown(value)} is not readable text. Save the file as UTF-8.")
+    return str(value)
+
+
+def _number(value: Any, setting: Setting) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number) or (setting.kind is int and not number.is_integer()):
+        raise ValueError(f"expected a {'whole ' if setting.kind is int else ''}number, not {_shown(value)}.")
+    if setting.minimum is not None and number < setting.minimum:
+        raise ValueError(f"must be at least {setting.minimum}, not {value}.")
+    if setting.maximum is not None and number > setting.maximum:
+        raise ValueError(f"must be at most {setting.maximum}, not {value}.")
+    return setting.kind(number)
+
+
+def _choice(value: Any, allowed: list[Any]) -> Any:
+    for choice in allowed:
+        if str(choice).lower() == str(value).lower():
+            return choice
+    raise ValueError(not_one_of(str(value), [str(choice) for choice in allowed if choice != ""]))
+
+
+def not_one_of(value: str, names: list[str]) -> str:
+    return f"{_shown(value)} is not one of {', '.join(names)}.{did_you_mean(value, names)}"

@@ -1,0 +1,75 @@
+"""From a file, overrides or flags to a `BuildConfig` that has been checked."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from qforge.config.config_file import ConfigFile, read_config_file
+from qforge.config.conversion import Conversion, raise_problems
+from qforge.config.paths import resolve_paths
+from qforge.config.schema import BuildConfig
+from qforge.config.validation import checked
+from qforge.errors import UserError
+
+
+def load_config(
+    path: str | Path | None = None, overrides: Sequence[str] = (), *, config_dir: str | Path | None = None
+) -> BuildConfig:
+    """The config that `qforge config=PATH OVERRIDES...` would build.
+
+    `path` is a Pulsar2 config file. `overrides` are as on the command line, such as
+    `["quant=adaround", "quant.weight_bits=4"]`, and may come first if there is no file.
+    `config_dir` holds groups of your own. With no model and no file, this is the demo's config.
+    """
+    from qforge.config.composition import composing  # Hydra is slow to import
+
+    if isinstance(path, list | tuple):
+        path, overrides = None, [*path, *overrides]
+    arguments = [overrides] if isinstance(overrides, str) else list(overrides)
+    with composing(arguments, file=path, config_dir=config_dir) as composer:
+        return composer.single_run()
+
+
+def load_with_flags(
+    path: str | Path | None, flags: Mapping[str, Any], *, find_files: bool = True
+) -> BuildConfig:
+    """Pulsar2's way: `flags`, by dotted name, beat the file. Only `find_files` touches any other path."""
+    file = None if path is None else read_config_file(path)
+    typed: dict[str, Any] = {}
+    for key, value in flags.items():
+        _section_for(key, typed)[key.rpartition(".")[2]] = value
+    conversion = Conversion()
+    typed = conversion.section(typed)
+    raise_problems(conversion.problems, lambda place: "--")
+    if "source" in typed.get("model", {}):
+        typed.setdefault("input", "")
+    elif "input" in typed:
+        typed.setdefault("model", {})["source"] = ""
+    return finish(_merged(file.settings if file else {}, typed), file, find_files=find_files)
+
+
+def finish(data: dict[str, Any], file: ConfigFile | None, *, find_files: bool = True) -> BuildConfig:
+    config = checked(data, file)
+    if file and config.model.source == "demo":
+        raise UserError(f"The demo model has its own settings and cannot be combined with {file.path}.")
+    if config.input and config.model.source:
+        raise UserError(
+            f"Both input ({config.input}) and a {config.model.source} model are given. Choose one."
+        )
+    if find_files:
+        resolve_paths(config, file.path if file else None)
+    return config
+
+
+def _section_for(key: str, data: dict[str, Any]) -> dict[str, Any]:
+    for name in key.split(".")[:-1]:
+        data = data.setdefault(name, {})
+    return data
+
+
+def _merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    merged = deepcopy(base)
+    for name, value in top.items():
+        merged[name] = _merged(merged.get(name, {}), value) if isinstance(value, dict) else value
+    return merged
