@@ -11,7 +11,7 @@ from qforge.data.images import MODES, ImageDecoder
 from qforge.errors import UserError
 from qforge.graph import TensorSpec
 
-_CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace.RGBA: 4}
+CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace.RGBA: 4}
 
 
 def channel_order(processor: InputProcessor) -> ColorSpace:
@@ -58,10 +58,10 @@ def image_decoder(config: BuildConfig, spec: TensorSpec) -> ImageDecoder:
     channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
     if channels not in MODES:
         raise UserError(
-            f"The input {spec.name!r} of shape {list(spec.shape)} cannot take images: as {layout} it does not "
-            "have 1, 3 or 4 channels. Check tensor_layout, or give arrays (calibration_format: Numpy)."
+            f"The input {spec.name!r} of shape {list(spec.shape)} cannot take images: as {layout} it "
+            "does not have 1, 3 or 4 channels. Check tensor_layout, or give arrays as calibration data."
         )
-    if _CHANNELS.get(processor.tensor_format, channels) != channels:
+    if CHANNELS.get(processor.tensor_format, channels) != channels:
         events.warn(
             f"The input {spec.name!r} has {channels} channel{'s' * (channels > 1)}, so its images are not "
             f"read as its tensor_format, {processor.tensor_format}, says."
