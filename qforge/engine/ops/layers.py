@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
-from qforge.engine.ops.static import explicit_pads, per_axis, static_shape, torch_pads
+from qforge.engine.ops.static import explicit_pads, per_axis, static_shape
 from qforge.graph import FUSED_DOMAIN, attribute
 
 register_function("FullyConnected", F.linear, FUSED_DOMAIN)
@@ -33,8 +34,9 @@ def conv(node: ir.Node) -> Kernel:
 
     if begins == ends:
         return lambda x, weight, bias=None: convolve(x, weight, bias, strides, begins, dilations, groups)
-    pads = torch_pads(begins, ends)
-    return lambda x, weight, bias=None: convolve(F.pad(x, pads), weight, bias, strides, 0, dilations, groups)
+    return lambda x, weight, bias=None: convolve(
+        layout.pad(x, begins, ends), weight, bias, strides, 0, dilations, groups
+    )
 
 
 @register_op("ConvTranspose")
@@ -52,10 +54,10 @@ def conv_transpose(node: ir.Node) -> Kernel:
             x, weight, bias, strides, begins, given_back, groups, dilations
         )
 
-    pads = [-crop for crop in torch_pads(begins, ends)]
+    pads = [-n for n in begins], [-n for n in ends]
 
     def cropped(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = F.pad(convolve(x, weight, None, strides, 0, 0, groups, dilations), pads)
+        y = layout.pad(convolve(x, weight, None, strides, 0, 0, groups, dilations), *pads)
         return y if bias is None else y + bias.reshape(-1, *[1] * rank)
 
     return cropped

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
-from qforge.engine.ops.static import Table, choice, constant_input, scalar_of, static_shape, torch_pads
+from qforge.engine.ops.static import Table, choice, constant_input, scalar_of, static_shape
 from qforge.graph import attribute, input_at
 
 register_function("Identity", lambda x: x)
@@ -43,7 +44,7 @@ def transpose(node: ir.Node) -> Kernel:
 @register_op("Concat")
 def concat(node: ir.Node) -> Kernel:
     axis = attribute(node, "axis")
-    return lambda *parts: torch.cat(parts, axis)
+    return lambda *parts: layout.concat(parts, axis)
 
 
 @register_op("Split")
@@ -85,14 +86,21 @@ def pad(node: ir.Node) -> Kernel:
     if mode != "constant":
         return _pad_with_own_elements(shape, begins, ends, mode)
 
-    pads, filler = torch_pads(begins, ends), input_at(node, 2)
+    margins, crops = np.maximum([begins, ends], 0).tolist(), np.minimum([begins, ends], 0).tolist()
+    any_crop = min(begins + ends, default=0) < 0
+
+    def surround(x: Tensor, number: float) -> Tensor:
+        x = layout.pad(x, *margins, value=number)  # first, since a crop may reach into the opposite margin
+        return layout.pad(x, *crops) if any_crop else x
+
+    filler = input_at(node, 2)
     number = 0 if filler is None or 0 in static_shape(filler) else scalar_of(filler)
     if number is not None:
-        return lambda x, *_: F.pad(x, pads, value=number)
+        return lambda x, *_: surround(x, number)
 
     def pad_with_tensor(x: Tensor, _pads: Tensor, value: Tensor, *_: Tensor) -> Tensor:
-        inside = F.pad(torch.ones_like(x, dtype=torch.bool), pads)
-        return torch.where(inside, F.pad(x, pads), value.reshape(()))
+        inside = surround(torch.ones_like(x, dtype=torch.bool), False)
+        return torch.where(inside, surround(x, 0), value.reshape(()))
 
     return pad_with_tensor
 

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
-from qforge.engine.ops.static import Table, explicit_pads, per_axis, static_shape, torch_pads
+from qforge.engine.ops.static import Table, explicit_pads, per_axis, static_shape
 from qforge.graph import attribute
 
 
@@ -65,12 +66,16 @@ def max_pool(node: ir.Node) -> Kernel:
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(axes) - 1]
     kernel, strides, dilations = zip(*((a.kernel, a.stride, a.dilation) for a in axes), strict=True)
     begins, ceil_mode = [a.begin for a in axes], axes[0].ceil_mode
+    pads = None if all(a.torch_can_pad for a in axes) else _pads_that_fit(axes)
 
-    # The conversions do nothing to floats. CUDA cannot pool 8-bit integers.
-    if all(a.torch_can_pad for a in axes):
-        return lambda x: pool(x.float(), kernel, strides, begins, dilations, ceil_mode).to(x.dtype)
-    pads = _pads_that_fit(axes)
-    return lambda x: pool(F.pad(x.float(), pads, value=-math.inf), kernel, strides, 0, dilations).to(x.dtype)
+    def pooled(x: Tensor) -> Tensor:
+        if not x.is_floating_point():  # CUDA cannot pool integers, and ONNX allows only 8-bit ones here
+            return pooled(x.float()).to(x.dtype)
+        if pads is None:
+            return pool(x, kernel, strides, begins, dilations, ceil_mode)
+        return pool(layout.pad(x, *pads, -math.inf), kernel, strides, 0, dilations)
+
+    return pooled
 
 
 @register_op("AveragePool")
@@ -127,13 +132,13 @@ def _windows(node: ir.Node) -> list[Windows]:
     )
 
 
-def _pads_that_fit(axes: list[Windows]) -> list[int]:
+def _pads_that_fit(axes: list[Windows]) -> tuple[list[int], list[int]]:
     """Padding after which the windows cover the tensor exactly, so that ceil_mode has no part left."""
-    return torch_pads([a.begin for a in axes], [a.overhang for a in axes])
+    return [a.begin for a in axes], [a.overhang for a in axes]
 
 
 def _window_sums(x: Tensor, axes: list[Windows]) -> Tensor:
-    x = F.pad(x, _pads_that_fit(axes))
+    x = layout.pad(x, *_pads_that_fit(axes))
     for dim, a in enumerate(axes, start=2):
         x = x.unfold(dim, a.span, a.stride)[..., :: a.dilation].sum(-1)
     return x

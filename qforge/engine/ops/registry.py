@@ -90,14 +90,18 @@ def _build(node: ir.Node) -> Kernel:
     return kernel
 
 
-def _computed_in_int64(kernel: Kernel, output_types: list[Any]) -> Kernel:
+def _computed_in_int64(kernel: Kernel, output_types: list[torch.dtype | None]) -> Kernel:
+    def widen(x: torch.Tensor | None) -> torch.Tensor | None:
+        return x.long() if x is not None and x.dtype in _STORAGE_ONLY_TYPES else x
+
+    def narrow(y: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+        return y.to(dtype) if dtype in _STORAGE_ONLY_TYPES else y
+
     def widened(*inputs: torch.Tensor | None) -> Any:
-        result = kernel(
-            *(x.long() if x is not None and x.dtype in _STORAGE_ONLY_TYPES else x for x in inputs)
-        )
+        result = kernel(*map(widen, inputs))
         if isinstance(result, tuple):
-            return tuple(y.to(dtype) for y, dtype in zip(result, output_types, strict=True))
-        return result.to(output_types[0])
+            return tuple(map(narrow, result, output_types))
+        return narrow(result, output_types[0])
 
     return widened
 

@@ -1,6 +1,7 @@
 """Resize, as one weighted sum of input elements per axis, with the weights worked out in advance.
 
-Coordinates are computed in FP32 as ONNX Runtime does, since a last bit can decide which element is nearest.
+Coordinates have the precision that ONNX Runtime gives them, since a last bit can decide which element
+is the nearest.
 """
 
 import math
@@ -31,6 +32,11 @@ def _half_pixel(x: np.ndarray, a: Axis) -> np.ndarray:
     return (x + 0.5) / a.scale - 0.5
 
 
+def _half_pixel_symmetric(x: np.ndarray, a: Axis) -> np.ndarray:
+    centring = a.old / 2 * (1 - a.new / (a.scale * a.old))
+    return (_half_pixel(x.astype(np.float64), a) + centring).astype(np.float32)
+
+
 def _crop(x: np.ndarray, a: Axis) -> np.ndarray:
     if a.new == 1:
         return x + (a.start + a.end) * (a.old - 1) / 2
@@ -39,16 +45,17 @@ def _crop(x: np.ndarray, a: Axis) -> np.ndarray:
 
 _SOURCE_OF: dict[str, Callable[[np.ndarray, Axis], np.ndarray]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda x, a: _half_pixel(x, a) + a.old / 2 * (1 - a.new / (a.scale * a.old)),
+    "half_pixel_symmetric": _half_pixel_symmetric,
     "pytorch_half_pixel": lambda x, a: _half_pixel(x, a) if a.new > 1 else x,
     "align_corners": lambda x, a: x * (a.old - 1) / max(a.new - 1, 1),
     "asymmetric": lambda x, a: x / a.scale,
     "tf_half_pixel_for_nn": lambda x, a: (x + 0.5) / a.scale,
     "tf_crop_and_resize": _crop,
 }
+_TIE = 1e-6  # this close to halfway is halfway, but for rounding error
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

@@ -1,6 +1,6 @@
 """What a kernel fixes when it is built: shapes, attributes, shape-like inputs and index tables."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -52,11 +52,6 @@ def explicit_pads(node: ir.Node, rank: int) -> tuple[tuple[int, ...], tuple[int,
     choice(node, "auto_pad", "NOTSET", ("NOTSET", "VALID"))
     pads = per_axis(node, "pads", 0, 2 * rank)
     return pads[:rank], pads[rank:]
-
-
-def torch_pads(begins: Sequence[int], ends: Sequence[int]) -> list[int]:
-    """In the order of `F.pad`: pairs, starting from the last axis."""
-    return [pad for pair in zip(begins[::-1], ends[::-1], strict=True) for pad in pair]
 
 
 class Table:
