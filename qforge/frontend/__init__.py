@@ -1,0 +1,7 @@
+"""From any ONNX file to the canonical graph that `qforge.graph` describes."""
+
+from qforge.frontend.origins import original_names, original_op_types
+from qforge.frontend.passes import canonicalize, load_model
+from qforge.frontend.storage import save_model
+
+__all__ = ["canonicalize", "load_model", "original_names", "original_op_types", "save_model"]

@@ -1,0 +1,148 @@
+"""Finding attention in a graph, and making its masks finite."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from qforge.frontend.rewriting import Edit, Replacement, apply_rules, made_by, rule
+from qforge.graph import constant_of, name_of
+
+MASK_MAGNITUDE = 1e4
+"""Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
+
+_MOVES = tuple(["Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"])
+_MASK_PATH = (*_MOVES, "Add", "Sub", "Mul", "Where", "Min", "Max", "Gather", "Trilu", "Pad")
+_LOGIT_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip", "Tanh")
+_SOFTMAXES = ("Softmax", "LogSoftmax")
+_LONGEST_PATH = 12
+
+
+@dataclass(frozen=True)
+class Attention:
+    scores: ir.Node
+    """The MatMul of queries and keys."""
+    between: tuple[ir.Node, ...]
+    """What leads from `scores` to `softmax`, in order: scaling, masking, reshaping."""
+    softmax: ir.Node
+    after: tuple[ir.Node, ...]
+    """What leads from `softmax` to `context`; usually nothing."""
+    context: ir.Node
+    """The MatMul of probabilities and values."""
+    mask_constants: tuple[str, ...]
+    """As `mask_constants(softmax)`. Several attentions may share one."""
+
+
+def find_attention(graph: ir.Graph) -> list[Attention]:
+    found = []
+    for softmax in graph:
+        if softmax.op_type == "Softmax":
+            before, after = _path_from_scores(softmax), _path_to_context(softmax)
+            if before and after:
+                masks = mask_constants(softmax)
+                found.append(Attention(before[0], before[1:], softmax, after[:-1], after[-1], masks))
+    return found
+
+
+def mask_constants(softmax: ir.Node) -> tuple[str, ...]:
+    """The constants that mask this Softmax's logits.
+
+    Their masking entries are -`MASK_MAGNITUDE`, or +`MASK_MAGNITUDE` where the graph negates them,
+    as in `(mask - 1) * 10000`. Clipping them to a smaller magnitude weakens the mask and nothing else.
+    """
+    sentinels = (
+        value for node in _mask_arithmetic(softmax) for value in node.inputs if _is_sentinel(value, node)
+    )
+    return tuple(dict.fromkeys(map(name_of, sentinels)))
+
+
+def is_mask_of(value: ir.Value | None, node: ir.Node) -> bool:
+    """Whether this input of the node is a sentinel on its way to a Softmax."""
+    return _is_sentinel(value, node) and _reaches_softmax(node)
+
+
+def make_masks_finite(model: ir.Model) -> None:
+    """A row with every position masked then attends evenly or as if unmasked, instead of giving NaN."""
+    apply_rules(model, [remove_nan_guard, limit_mask_sentinel])
+
+
+@rule("Where")
+def remove_nan_guard(node: ir.Node, edit: Edit) -> Replacement:
+    """Where(IsNaN(p), 0, p), which torch puts after a Softmax for rows masked with -inf throughout."""
+    condition, _, probabilities = node.inputs
+    test = made_by(condition, "IsNaN")
+    if test and test.inputs[0] is probabilities and made_by(probabilities, "Softmax"):
+        return probabilities
+    return None
+
+
+@rule(*_MASK_PATH)
+def limit_mask_sentinel(node: ir.Node, edit: Edit) -> Replacement:
+    """A copy of the constant, since the same lowest float may also be, say, a Clip's bound."""
+    inputs = list(node.inputs)
+    for index, value in enumerate(node.inputs):
+        data = constant_of(value)
+        if data is not None and is_mask_of(value, node) and np.abs(data).max() > MASK_MAGNITUDE:
+            inputs[index] = edit.constant(np.clip(data, -MASK_MAGNITUDE, MASK_MAGNITUDE), like=value)
+    return None if inputs == list(node.inputs) else edit.copy(node, inputs)
+
+
+def _is_sentinel(value: ir.Value | None, reader: ir.Node) -> bool:
+    data = constant_of(value)
+    if data is None or data.dtype.kind != "f" or data.size == 0:
+        return False
+    if reader.op_type == "Mul":  # of a mask of 0 and 1, and not a scale on the logits themselves
+        return bool(np.abs(data).max() >= MASK_MAGNITUDE) and not _is_computed_from_layers(reader)
+    if reader.op_type == "Sub" and value is reader.inputs[1]:
+        return bool(data.max() >= MASK_MAGNITUDE)
+    return bool(data.min() <= -MASK_MAGNITUDE)
+
+
+def _is_computed_from_layers(node: ir.Node) -> bool:
+    sources = (before for step in (node, *_mask_arithmetic(node)) for before in step.predecessors())
+    return any(source.op_type in ("MatMul", "FullyConnected", "Conv", "Div") for source in sources)
+
+
+def _mask_arithmetic(end: ir.Node) -> list[ir.Node]:
+    """The nodes through which a sentinel could reach `end`."""
+    found = [end]
+    for node in found:
+        for value in node.inputs:
+            if (before := made_by(value, *_MASK_PATH, "Div")) and before not in found:
+                found.append(before)
+    return found[1:]
+
+
+def _reaches_softmax(start: ir.Node) -> bool:
+    reached = [start]
+    for node in reached:
+        for reader in node.successors():
+            if reader.op_type in _SOFTMAXES:
+                return True
+            if reader.op_type in (*_MASK_PATH, "Div") and reader not in reached:
+                reached.append(reader)
+    return False
+
+
+def _path_from_scores(softmax: ir.Node) -> tuple[ir.Node, ...]:
+    """The shortest way to the Softmax from a MatMul, which comes first in it; empty if there is none."""
+    paths: list[tuple[ir.Node, ...]] = [(softmax,)]
+    seen = set()
+    for path in paths:
+        for before in path[0].predecessors():
+            if before.op_type == "MatMul":
+                return (before, *path[:-1])
+            if before.op_type in _LOGIT_PATH and before not in seen and len(path) < _LONGEST_PATH:
+                seen.add(before)
+                paths.append((before, *path))
+    return ()
+
+
+def _path_to_context(node: ir.Node) -> tuple[ir.Node, ...]:
+    """The way from the node to a MatMul, which comes last in it; empty if there is none."""
+    for reader in node.successors():
+        if reader.op_type == "MatMul":
+            return (reader,)
+        if reader.op_type in (*_MOVES, "Mul", "Where") and (rest := _path_to_context(reader)):
+            return (reader, *rest)
+    return ()

@@ -1,0 +1,43 @@
+"""Handing the host what an NPU cannot schedule: control flow, and shapes that depend on data."""
+
+import json
+
+import onnx_ir as ir
+
+from qforge import events
+from qforge.errors import UserError
+from qforge.frontend.inference import is_known, is_static, subgraphs_of, values_read
+from qforge.frontend.origins import describe
+from qforge.graph import move_to_cpu, name_of, on_cpu
+
+
+def split_off_host_tail(graph: ir.Graph) -> None:
+    _require_shapes_of_unknown_ops(graph)
+    dynamic = {node for node in graph if subgraphs_of(node) or not all(map(is_static, node.outputs))}
+    if not dynamic:
+        return
+    move_to_cpu(graph, dynamic)
+    tail = [node for node in graph if on_cpu(node)]
+    causes = [node for node in tail if node in dynamic and not any(map(on_cpu, node.predecessors()))]
+    at_the_border = [*graph.outputs, *(value for node in tail for value in values_read(node))]
+    cut = [name_of(v) for v in dict.fromkeys(at_the_border) if (node := v.producer()) and not on_cpu(node)]
+    advice = (
+        f"The vendor's compiler has no such fallback: cut the model for it with "
+        f"output_names={json.dumps(cut, ensure_ascii=False, separators=(',', ':'))}"
+        if cut
+        else "That is the whole model: nothing is left for the NPU."
+    )
+    events.warn(
+        f"What {', '.join(map(describe, causes or tail[:1]))} computes has a shape or a course that depends "
+        f"on the data, so {len(tail)} of {len(graph)} nodes run in float on the CPU. {advice}"
+    )
+
+
+def _require_shapes_of_unknown_ops(graph: ir.Graph) -> None:
+    unknown = [node for node in graph if not is_known(node)]
+    if not all(is_static(value) for node in unknown for value in node.outputs):
+        listed = "".join(f"\n  {describe(node)}" for node in unknown)
+        raise UserError(
+            f"These nodes are not standard ONNX ops, and the shapes after them cannot be worked out:{listed}\n"
+            "Export the model without them, or cut it before them with output_names."
+        )

@@ -1,0 +1,105 @@
+"""The frontend's steps, in order."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qforge import events
+from qforge.config.inputs import parse_input_shapes
+from qforge.config.schema import BuildConfig, ModelType
+from qforge.errors import UserError
+from qforge.frontend import verification
+from qforge.frontend.attention import make_masks_finite
+from qforge.frontend.fused_ops import define_fused_ops
+from qforge.frontend.host_tail import split_off_host_tail
+from qforge.frontend.inference import forget_shapes
+from qforge.frontend.interface import cut_at, fix_input_shapes, tensors_by_name
+from qforge.frontend.loading import read_model
+from qforge.frontend.precision import compute_in_fp32
+from qforge.frontend.processors import patch_nodes, replace_constants
+from qforge.frontend.rewriting import apply_rules, remove_dead_code
+from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
+from qforge.frontend.rules.older_opsets import upgrade_opset
+from qforge.frontend.storage import move_weights_to_disk, weight_bytes
+from qforge.frontend.structure import flatten
+
+_LARGEST_FOR_ONNXSLIM = 2**30  # it works on several serialised copies
+
+
+def load_model(config: BuildConfig) -> ir.Model:
+    """The canonical graph of the file `config.input`."""
+    if not config.input:
+        raise UserError("No model was given: set `input` to an ONNX file.")
+    return canonicalize(read_model(Path(config.input)), config)
+
+
+def canonicalize(model: ir.Model, config: BuildConfig | None = None) -> ir.Model:
+    """A new model in canonical form, which shares unchanged weights with the one given."""
+    config = config or BuildConfig()
+    options = config.onnx_opt
+    original = _as_configured(model, config)
+
+    model = _slimmed(original) if options.enable_onnxsim else flatten(original)
+    rewrite(model, optimize=not options.disable_onnx_optimization)
+    if config.output_names:
+        cut_at(model.graph, config.output_names)
+    if not options.disable_transformation_check:
+        verification.check_same_function(original, model, config.seed)
+
+    # These change what the model computes, so they follow the check.
+    make_masks_finite(model)
+    if config.quant_op_processors:
+        patch_nodes(model, config.quant_op_processors, "quant_op_processors")
+        forget_shapes(model.graph)
+        apply_rules(model, CANONICAL_FORM)
+
+    split_off_host_tail(model.graph)
+    verification.refuse_non_finite_weights(model.graph)
+    define_fused_ops(model)
+    if options.save_tensors_data:
+        move_weights_to_disk(model, Path(config.work_dir or config.output_dir) / "frontend" / "tensors.data")
+    return model
+
+
+def rewrite(model: ir.Model, *, optimize: bool = True) -> None:
+    """Applies the rules, in place, to a flat model with static inputs. None changes what it computes."""
+    upgrade_opset(model)
+    compute_in_fp32(model)
+    forget_shapes(model.graph)
+    apply_rules(model, CANONICAL_FORM)
+    for rules in OPTIMIZATIONS if optimize else ():
+        apply_rules(model, rules)
+    define_fused_ops(model)
+
+
+def _as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
+    """The user's own graph, with the shapes, patches and outputs that the config asks for."""
+    if config.onnx_opt.model_check:
+        verification.check_against_onnx_specification(model)
+    model = flatten(model)
+    graph = model.graph
+    replace_constants(graph, config.const_processors)
+    fix_input_shapes(graph, parse_input_shapes(config.input_shapes))
+    patch_nodes(model, config.op_processors, "op_processors")
+    # Cutting first spares us a tail that we cannot read. Names that only rewriting creates must wait.
+    if config.output_names and set(config.output_names) <= tensors_by_name(graph).keys():
+        cut_at(graph, config.output_names)
+    remove_dead_code(graph)
+    if config.model_type == ModelType.ONNX:
+        verification.refuse_quantized_nodes(graph)
+    return model
+
+
+def _slimmed(model: ir.Model) -> ir.Model:
+    if weight_bytes(model) > _LARGEST_FOR_ONNXSLIM:
+        events.warn("onnx_opt.enable_onnxsim is skipped, since the model has over 1 GiB of weights.")
+        return flatten(model)
+    import onnxslim  # slow to import, and seldom wanted
+
+    try:
+        proto = onnxslim.slim(ir.serde.serialize_model(model))
+    except Exception as error:  # it passes on whatever its own dependencies raise
+        raise UserError(
+            f"onnx_opt.enable_onnxsim: onnxslim failed on this model ({error}). Turn it off."
+        ) from error
+    return flatten(ir.serde.deserialize_model(proto))

@@ -1,0 +1,75 @@
+"""Einsum as Transpose, ReduceSum and MatMul."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qforge.frontend.rewriting import Edit, Replacement, integers, rule
+from qforge.graph import attribute, shape_of
+
+_BROADCAST_LABELS = "9876543210"  # stand for the axes of an ellipsis, aligned at the right
+
+
+@dataclass(frozen=True)
+class _Term:
+    value: ir.Value
+    labels: list[str]
+
+    def sizes(self, labels: list[str]) -> list[int]:
+        return [shape_of(self.value)[self.labels.index(label)] for label in labels]
+
+    def arranged(self, labels: list[str], edit: Edit) -> ir.Value:
+        return edit.transpose(self.value, [self.labels.index(label) for label in labels])
+
+
+@rule("Einsum")
+def expand_einsum(node: ir.Node, edit: Edit) -> Replacement:
+    """All but diagonals (a label twice in one operand) and sums over an axis that is broadcast."""
+    terms, result = _parse(node)
+    summed = {(label, *term.sizes([label])) for term in terms for label in term.labels if label not in result}
+    if any(len(set(term.labels)) < len(term.labels) for term in terms) or len(summed) > len(dict(summed)):
+        return None
+    product, *rest = terms
+    while rest:
+        factor, *rest = rest
+        needed = [*result, *(label for term in rest for label in term.labels)]
+        product = _sum_unless(product, needed + factor.labels, edit)
+        product = _contract(product, _sum_unless(factor, needed + product.labels, edit), needed, edit)
+    return _sum_unless(product, result, edit).arranged(result, edit)
+
+
+def _parse(node: ir.Node) -> tuple[list[_Term], list[str]]:
+    operands, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms = []
+    for text, value in zip(operands.split(","), node.inputs, strict=True):
+        assert value is not None
+        hidden = len(shape_of(value)) - len(text.replace("...", ""))
+        terms.append(_Term(value, list(text.replace("...", _BROADCAST_LABELS[-hidden:] if hidden else ""))))
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in operands if c.isalpha() and operands.count(c) == 1))
+    broadcast = "".join(label for label in _BROADCAST_LABELS if any(label in term.labels for term in terms))
+    return terms, list(result.replace("...", broadcast))
+
+
+def _sum_unless(term: _Term, needed: list[str], edit: Edit) -> _Term:
+    axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
+    if not axes:
+        return term
+    total = edit.op("ReduceSum", term.value, integers(axes), keepdims=0)
+    return _Term(total, [label for label in term.labels if label in needed])
+
+
+def _contract(a: _Term, b: _Term, needed: list[str], edit: Edit) -> _Term:
+    batch = [label for label in a.labels if label in b.labels and label in needed]
+    inner = [label for label in a.labels if label in b.labels and label not in needed]
+    rows = [label for label in a.labels if label not in b.labels]
+    columns = [label for label in b.labels if label not in a.labels]
+
+    def as_matrices(term: _Term, first: list[str], second: list[str]) -> ir.Value:
+        shape = [*term.sizes(batch), math.prod(term.sizes(first)), math.prod(term.sizes(second))]
+        return edit.reshape(term.arranged(batch + first + second, edit), shape)
+
+    product = edit.op("MatMul", as_matrices(a, rows, inner), as_matrices(b, inner, columns))
+    shape = [*shape_of(product)[:-2], *a.sizes(rows), *b.sizes(columns)]
+    return _Term(edit.reshape(product, shape), batch + rows + columns)
