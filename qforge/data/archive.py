@@ -100,7 +100,8 @@ class Zip(Archive):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         with zipfile.ZipFile(path) as file:
-            self._entries = {_zip_name(entry): entry for entry in file.infolist() if not entry.is_dir()}
+            entries = [entry for entry in file.infolist() if not entry.filename.endswith(("/", "\\"))]
+        self._entries = {_zip_name(entry): entry for entry in entries}
         for name, entry in self._entries.items():
             self._list(name, entry.file_size)
 
@@ -168,8 +169,9 @@ class Tar(Archive):
     def _check_end(self, file: tarfile.TarFile) -> None:
         """tarfile takes a cut or damaged header for the end of the archive, without a word."""
         assert file.fileobj is not None
-        rest = file.fileobj.read(WINDOW_BYTES if self._compressed else tarfile.BLOCKSIZE)  # and gzip's CRC
-        if len(rest) < tarfile.BLOCKSIZE or any(rest[: tarfile.BLOCKSIZE]):
+        cut_short = file.fileobj.tell() < file.offset + tarfile.BLOCKSIZE
+        rest = file.fileobj.read(1 << 20)  # normally all that is left, so gzip's checksum is checked too
+        if cut_short or any(rest[: tarfile.BLOCKSIZE]):
             last = next(reversed(self._entries), "its start")
             raise UserError(f"{self.path} is cut short or damaged after {last}.")
 
@@ -214,4 +216,6 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
     """macOS and Windows store names in their own encoding and do not say which."""
     if entry.flag_bits & _UTF8_NAME:
         return text.member_name(entry.filename)
-    return text.member_name(text.decode(entry.orig_filename.encode("cp437")))
+    stored = entry.orig_filename.encode("cp437")
+    from_windows = entry.create_system == 0
+    return text.member_name(stored.decode(text.CODE_PAGE, "replace") if from_windows else text.decode(stored))

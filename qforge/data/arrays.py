@@ -27,19 +27,24 @@ class ArrayDecoder:
     """Gives each of `inputs` its array, in the input's type and the file's shape."""
 
     inputs: Sequence[TensorSpec]
+    one_for_all: bool = False
+    """Whether a lone array may feed several inputs, as under Pulsar2's DEFAULT."""
 
     def decode(self, name: str, data: bytes) -> Sample:
-        if name.lower().endswith(RAW_SUFFIXES):
+        ending = name.lower()
+        if ending.endswith(RAW_SUFFIXES):
             return {spec.name: as_input_type(_read_raw(data, spec), spec) for spec in self.inputs}
-        content = _read_npz(data) if name.lower().endswith(".npz") else _read_npy(data)
-        if isinstance(content, np.ndarray):
-            return {spec.name: as_input_type(content, spec) for spec in self.inputs}
+        content = _read_npz(data) if ending.endswith(".npz") else _read_npy(data)
         return {spec.name: as_input_type(self._pick(content, spec), spec) for spec in self.inputs}
 
     def check(self, name: str, data: bytes) -> dict[str, Shape]:
         return {tensor: array.shape for tensor, array in self.decode(name, data).items()}
 
-    def _pick(self, arrays: dict[str, np.ndarray], spec: TensorSpec) -> np.ndarray:
+    def _pick(self, arrays: np.ndarray | dict[str, np.ndarray], spec: TensorSpec) -> np.ndarray:
+        if isinstance(arrays, np.ndarray):
+            if len(self.inputs) > 1 and not self.one_for_all:
+                raise UserError(f"it is one array, for {len(self.inputs)} inputs. Save them as an .npz file.")
+            return arrays
         for key in (spec.name, file_stems([spec.name])[spec.name]):
             if key in arrays:
                 return arrays[key]

@@ -10,10 +10,11 @@ from qforge.config.inputs import input_config
 from qforge.config.schema import DEFAULT, BuildConfig, DataFormat, InputQuantConfig
 from qforge.data.archive import Archive, open_archive
 from qforge.data.arrays import ArrayDecoder
-from qforge.data.members import fed_inputs, find_samples, relative_names, size_limit
+from qforge.data.members import fed_inputs, find_samples, first_folders, relative_names, size_limit
 from qforge.data.preprocessing import changes_values, image_decoder
 from qforge.data.samples import SampleSet, Source
 from qforge.errors import UserError, did_you_mean
+from qforge.files import file_stems
 from qforge.graph import TensorSpec
 
 
@@ -32,12 +33,15 @@ def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sampl
     for spec, entry in zip(fed, entries, strict=True):
         archive = open_once(entry.calibration_dataset)
         data_format, members = find_samples(archive, entry.calibration_format)
+        members = _own_members(members, spec, fed)
         _warn_of_unused_settings(entry, data_format)
         if data_format is DataFormat.Image:
             sources.append(Source(archive, members, image_decoder(config, spec)))
         else:  # a member that holds several inputs is read once
             array_inputs.setdefault((archive, tuple(members)), []).append(spec)
-    sources += [Source(*place, ArrayDecoder(specs)) for place, specs in array_inputs.items()]
+    sources += [
+        Source(*place, ArrayDecoder(specs, one_for_all=True)) for place, specs in array_inputs.items()
+    ]
 
     sources = [replace(source, members=source.members[:limit]) for source in _paired(sources)]
     return SampleSet(sources, fed, streaming=bool(config.quant.state_pairs))
@@ -60,6 +64,16 @@ def _entry(config: BuildConfig, name: str) -> InputQuantConfig:
             "or calibration_dataset in quant.input_configs."
         )
     return entry
+
+
+def _own_members(members: list[str], spec: TensorSpec, inputs: Sequence[TensorSpec]) -> list[str]:
+    """Inputs that share an archive may each have a folder in it, under their name."""
+    stems = file_stems(each.name for each in inputs)
+    folders = first_folders(members)
+    if len(inputs) == 1 or not set(folders) <= set(stems.values()):
+        return members
+    own = [name for name, folder in zip(members, folders, strict=True) if folder == stems[spec.name]]
+    return own or members
 
 
 def _warn_of_unused_settings(entry: InputQuantConfig, found: DataFormat) -> None:

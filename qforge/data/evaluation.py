@@ -6,8 +6,8 @@ from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig, DataFormat
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
-from qforge.data.labels import class_folders, find_labels
-from qforge.data.members import fed_inputs, find_samples, size_limit
+from qforge.data.labels import find_labels
+from qforge.data.members import fed_inputs, find_samples, first_folders, size_limit
 from qforge.data.preprocessing import image_decoder
 from qforge.data.samples import Decoder, SampleSet, Source
 from qforge.errors import UserError
@@ -44,7 +44,7 @@ def _spread(members: list[str], count: int) -> list[str]:
     """The first members of each class folder in turn, so that no class outweighs another."""
     rounds: list[list[str]] = []
     taken: dict[str, int] = {}
-    for name, folder in zip(members, class_folders(members), strict=True):
+    for name, folder in zip(members, first_folders(members), strict=True):
         turn = taken[folder] = taken.get(folder, -1) + 1
         if turn == len(rounds):
             rounds.append([])

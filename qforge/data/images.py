@@ -90,7 +90,9 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255 rather than scale
         image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
-    return image.convert(mode)
+    converted = image.convert(mode)
+    # Pillow weights colours by alpha when it resizes, but to a model they are four plain channels.
+    return Image.merge("CMYK", converted.split()) if mode == "RGBA" else converted
 
 
 def _center_crop(image: Image.Image, width: int, height: int, crop_ratio: float) -> Image.Image:

@@ -2,14 +2,12 @@
 
 import posixpath
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from qforge import events
 from qforge.data import text
 from qforge.data.archive import Archive
-from qforge.data.members import relative_names
+from qforge.data.members import first_folders, relative_names
 from qforge.errors import UserError
 
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
@@ -17,11 +15,6 @@ _PADDING = " \t,;:|\"'\u3000\u00a0，；"
 _LONGEST_ROW = 4096
 # Not 1.000 or 1.500, where the point may be a thousands mark.
 _LAST_NUMBER = re.compile(rf"[{_PADDING}]\+?([0-9]{{1,9}})(?:\.00?)?$")
-
-
-def class_folders(members: Sequence[str]) -> list[str]:
-    """Each member's first folder below those that all share; "" if it has none."""
-    return [name.partition("/")[0] if "/" in name else "" for name in relative_names(members)]
 
 
 def find_labels(archive: Archive, members: Sequence[str], chosen: Sequence[str]) -> list[int] | None:
@@ -39,7 +32,7 @@ def find_labels(archive: Archive, members: Sequence[str], chosen: Sequence[str])
 
 
 def _from_folders(archive: Archive, members: Sequence[str]) -> dict[str, int]:
-    folders = class_folders(members)
+    folders = first_folders(members)
     classes = sorted(set(folders))
     if "" in classes:
         if len(classes) > 1:
@@ -56,7 +49,7 @@ def _from_folders(archive: Archive, members: Sequence[str]) -> dict[str, int]:
 
 def _from_file(archive: Archive, file: str, members: Sequence[str]) -> dict[str, int]:
     (content,) = archive.read([file])
-    member_of = _spellings(members)
+    spellings = _Spellings(members)
     labels: dict[str, int] = {}
     strays: list[str] = []
     for number, line in enumerate(text.decode(content).splitlines(), start=1):
@@ -67,11 +60,11 @@ def _from_file(archive: Archive, file: str, members: Sequence[str]) -> dict[str,
         row = re.split(r"\s#\s", row)[0].rstrip(_PADDING)
         match = _LAST_NUMBER.search(row)
         written = row[: match.start()].rstrip(_PADDING) if match else ""
-        member = next((member_of[key] for key in _endings(written) if key in member_of), None)
+        member = spellings.find(written)
         if match and member:
             if labels.setdefault(member, int(match[1])) != int(match[1]):
                 raise UserError(f"{where}: {written} has the label {labels[member]} on an earlier line.")
-        elif any(_is_file_name(word, member_of) for word in re.split(f"[{_PADDING}]", row)):
+        elif any("." in word and spellings.find(word) for word in re.split(f"[{_PADDING}]", row)):
             raise UserError(f"{where}: expected a file's name and then its class number, not {row[:80]!r}.")
         elif labels or match:  # what comes before the first row is a heading
             strays.append(f"line {number}, {row[:80]!r}")
@@ -80,27 +73,29 @@ def _from_file(archive: Archive, file: str, members: Sequence[str]) -> dict[str,
     return labels
 
 
-def _spellings(members: Sequence[str]) -> dict[str, str]:
-    """Each way to name one member alone: with or without its ending and its leading folders."""
-    short = [
-        (key, name)
-        for name in members
-        for path in (name, posixpath.splitext(name)[0])
-        for key in _endings(path)
-    ]
-    uses = Counter(key for key, _ in short)
-    return {key: name for key, name in short if uses[key] == 1} | {name: name for name in members}
+class _Spellings:
+    """Finds the member that a row means, whatever its case, ending and leading folders."""
+
+    def __init__(self, members: Sequence[str]) -> None:
+        self._relative = dict(zip(members, relative_names(members), strict=True))
+        self._meanings: dict[str, set[str]] = {}
+        for name in members:
+            for tail in (*_tails(name), *_tails(posixpath.splitext(name)[0])):
+                self._meanings.setdefault(tail, set()).add(name)
+
+    def find(self, written: str) -> str | None:
+        path = text.member_name(written)
+        if path in self._relative:
+            return path
+        for dropped, tail in enumerate(_tails(path)):
+            if len(meanings := self._meanings.get(tail, set())) == 1:
+                (name,) = meanings
+                # /home/me/val/cat/1.jpg is cat/1.jpg, but dog/1.jpg is not.
+                if not dropped or tail.count("/") >= self._relative[name].count("/"):
+                    return name
+        return None
 
 
-def _endings(path: str) -> Iterator[str]:
-    """The path, then the same in one case with ever fewer folders."""
-    name = text.member_name(path)
-    yield name
-    parts = unicodedata.normalize("NFKC", name).casefold().split("/")
-    for start in range(len(parts)):
-        if (ending := "/".join(parts[start:])) != name:
-            yield ending
-
-
-def _is_file_name(word: str, member_of: dict[str, str]) -> bool:
-    return "." in word and any(key in member_of for key in _endings(word))
+def _tails(path: str) -> list[str]:
+    parts = path.casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

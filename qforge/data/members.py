@@ -41,6 +41,11 @@ def relative_names(members: Sequence[str]) -> list[str]:
     return [name[shared:] for name in members]
 
 
+def first_folders(members: Sequence[str]) -> list[str]:
+    """Each member's first folder below those that all share; "" if it has none."""
+    return [name.partition("/")[0] if "/" in name else "" for name in relative_names(members)]
+
+
 def fed_inputs(config: BuildConfig, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """The inputs that need data: all but a streaming model's states."""
     names = [spec.name for spec in inputs]

@@ -136,7 +136,7 @@ class SampleSet:
             first = first or rows
             rows = list(islice(chain(rows, cycle(first)), size))
             yield {
-                name: np.stack([row[name] for row in rows]).reshape(spec.shape)
+                name: np.stack([row[name].ravel() for row in rows]).reshape(spec.shape)
                 for name, spec in self._inputs.items()
             }
 
