@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qforge.frontend.rewriting import Edit, Replacement, apply_rules, made_by, rule
+from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, apply_rules, made_by, rule
 from qforge.graph import constant_of, name_of
 
 MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
 
-_MOVES = tuple(["Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"])
+_MOVES = (*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Tile", "Transpose")
 _MASK_PATH = (*_MOVES, "Add", "Sub", "Mul", "Where", "Min", "Max", "Gather", "Trilu", "Pad")
 _LOGIT_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip", "Tanh")
 _SOFTMAXES = ("Softmax", "LogSoftmax")

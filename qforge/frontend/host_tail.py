@@ -38,6 +38,6 @@ def _require_shapes_of_unknown_ops(graph: ir.Graph) -> None:
     if not all(is_static(value) for node in unknown for value in node.outputs):
         listed = "".join(f"\n  {describe(node)}" for node in unknown)
         raise UserError(
-            f"These nodes are not standard ONNX ops, and the shapes after them cannot be worked out:{listed}\n"
+            f"These nodes are not standard ONNX ops, and the shapes after them are unknown:{listed}\n"
             "Export the model without them, or cut it before them with output_names."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
@@ -10,7 +11,7 @@ from onnx.defs import OpSchema
 from qforge.errors import UserError
 from qforge.frontend.fused_ops import is_fused
 from qforge.frontend.origins import describe
-from qforge.graph import OPSET, name_of
+from qforge.graph import OPSET, attribute, constant_of, input_at, name_of, shape_of
 
 IR_VERSION = 10  # the first with metadata on nodes
 _LONGEST_INTEGER_ARGUMENT = 4096  # shapes, axes and split sizes; anything longer is data
@@ -80,6 +81,8 @@ def infer_outputs(node: ir.Node) -> None:
             value.shape = ir.serde.deserialize_type_proto_for_shape(found)
             if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
                 raise _misfit(node, f"its output would have the shape {value.shape}")
+    if node.op_type == "Resize":
+        _round_as_runtimes_do(node)
 
 
 def type_proto(value: ir.Value) -> onnx.TypeProto:
@@ -102,6 +105,15 @@ def _infer_standard(node: ir.Node) -> dict[str, onnx.TypeProto]:
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
     )
+
+
+def _round_as_runtimes_do(resize: ir.Node) -> None:
+    """They multiply in FP32, where 40 * 0.7 is 28; ONNX's inference does so in FP64, and gets 27."""
+    x, y, scales = resize.inputs[0], resize.outputs[0], constant_of(input_at(resize, 2))
+    if x is not None and is_static(x) and scales is not None and scales.size:
+        sizes = np.array(shape_of(x), np.float32)
+        sizes[list(attribute(resize, "axes", range(len(sizes))))] *= scales
+        y.shape = ir.Shape([int(size) for size in sizes])
 
 
 def _may_decide_a_shape(tensor: ir.TensorProtocol) -> bool:

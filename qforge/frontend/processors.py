@@ -15,11 +15,9 @@ from qforge.errors import UserError, did_you_mean
 from qforge.frontend.inference import is_static, schema_of
 from qforge.frontend.naming import Namespace, all_values
 from qforge.frontend.origins import describe, original_names, record_origins
-from qforge.frontend.rewriting import made_by, new_constant, remove_dead_code
+from qforge.frontend.rewriting import RESHAPES, made_by, new_constant, remove_dead_code
 from qforge.frontend.structure import opset_of
 from qforge.graph import input_at, name_of, shape_of
-
-_RESHAPES = ("Flatten", "Squeeze", "Unsqueeze")  # all AxReshape to Pulsar2, so they take `shape`
 
 
 def replace_constants(graph: ir.Graph, processors: Sequence[ConstProcessor]) -> None:
@@ -132,11 +130,11 @@ def _settings_of(node: ir.Node, opset: int) -> list[str]:
     if schema is None:
         return list(node.attributes)
     inputs = [formal.name for formal in schema.inputs[1:]]
-    return [*schema.attributes, *inputs, *(["shape"] if node.op_type in _RESHAPES else [])]
+    return [*schema.attributes, *inputs, *(["shape"] if node.op_type in RESHAPES else [])]
 
 
 def _patch(model: ir.Model, node: ir.Node, key: str, setting: Any, names: Namespace) -> None:
-    if key == "shape" and node.op_type in _RESHAPES:
+    if key == "shape" and node.op_type in RESHAPES:  # all are AxReshape to Pulsar2
         record_origins([node], [node])
         node.op_type = "Reshape"
         node.attributes.clear()

@@ -21,6 +21,8 @@ from qforge.frontend.naming import Namespace, all_nodes, all_values
 from qforge.frontend.origins import record_origins
 from qforge.graph import FUSED_DOMAIN, name_of, shape_of
 
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
 Operand = ir.Value | np.ndarray | None
 """An input for a new node: a tensor, the data of a new constant, or None to leave it out."""
 
@@ -104,7 +106,7 @@ class Edit:
         like: ir.Node | None = None,
         version: int | None = None,
     ) -> Sequence[ir.Value]:
-        """A new node's outputs. Attributes that are None are left out; `version` is its opset, if not ours."""
+        """A new node's outputs. Attributes set to None are left out; `version` is its opset, if newer."""
         values = [self.constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
         while values and values[-1] is None:
             values.pop()

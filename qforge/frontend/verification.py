@@ -18,14 +18,12 @@ _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the ori
 _FP32_TOLERANCE = 2e-3
 _NOISE_FLOOR = 1e-5
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear")
+_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+_SELECTIONS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique")
 # After these, a rounding error in the last bit can select other elements altogether.
-_DISCONTINUOUS_OPS = frozenset(
-    ["ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax", "Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero", "QuantizeLinear", "Round", "Sign", "TopK", "Unique"]
-)
+_DISCONTINUOUS_OPS = (*_COMPARISONS, *_SELECTIONS, "Ceil", "Floor", "Mod", "QuantizeLinear", "Round", "Sign")
 _RANDOM_OPS = ("Bernoulli", "Multinomial", "Random")
-_OPS_THAT_TAKE_INFINITY = frozenset(
-    ["Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "NonMaxSuppression", "Pad", "Where"]
-)
+_OPS_THAT_TAKE_INFINITY = (*_COMPARISONS, "Clip", "Max", "Min", "NonMaxSuppression", "Pad", "Where")
 
 
 def check_against_onnx_specification(model: ir.Model) -> None:

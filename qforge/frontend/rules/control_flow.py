@@ -1,5 +1,7 @@
 """Branches and sequences that constants and static shapes decide ahead of time."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx_ir as ir
 
@@ -63,7 +65,7 @@ def _bounds_of(split: ir.Node) -> list[tuple[int, int]]:
         return []
     length = shape_of(x)[attribute(split, "axis", 0)]
     edges = [0, *np.cumsum(sizes).tolist()] if sizes.ndim else [*range(0, length, int(sizes)), length]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(pairwise(edges))
 
 
 RULES = [inline_taken_branch, pick_from_sequence, concatenate_sequence]

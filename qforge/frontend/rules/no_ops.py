@@ -2,10 +2,16 @@
 
 import onnx_ir as ir
 
-from qforge.frontend.rewriting import Edit, Replacement, can_become_output, made_only_for_reader, rule
+from qforge.frontend.rewriting import (
+    RESHAPES,
+    Edit,
+    Replacement,
+    can_become_output,
+    made_only_for_reader,
+    rule,
+)
 from qforge.graph import attribute, constant_of, input_at, shape_of
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _NEUTRAL_OPERANDS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
 _COMMUTATIVE = ("Add", "Mul", "And", "Or")
 
@@ -23,7 +29,7 @@ def remove_cast_to_same_type(node: ir.Node, edit: Edit) -> Replacement:
     return x if x and x.dtype == node.outputs[0].dtype else None
 
 
-@rule(*_RESHAPES, "Expand", "Tile", "Concat", "Split", "Slice", "Pad")
+@rule(*RESHAPES, "Expand", "Tile", "Concat", "Split", "Slice", "Pad")
 def remove_move_that_moves_nothing(node: ir.Node, edit: Edit) -> Replacement:
     x = node.inputs[0]
     if shape_of(x) != shape_of(node.outputs[0]) or len(node.outputs) > 1:
@@ -48,9 +54,9 @@ def remove_neutral_operand(node: ir.Node, edit: Edit) -> Replacement:
     return None
 
 
-@rule(*_RESHAPES)
+@rule(*RESHAPES)
 def merge_reshapes(node: ir.Node, edit: Edit) -> Replacement:
-    first = made_only_for_reader(node.inputs[0], *_RESHAPES)
+    first = made_only_for_reader(node.inputs[0], *RESHAPES)
     if first is None or (x := first.inputs[0]) is None:
         return None
     return edit.reshape(x, shape_of(node.outputs[0]))

@@ -45,7 +45,7 @@ class _Window:
 
 @rule("Conv", "ConvTranspose", *_POOLS)
 def make_padding_explicit(node: ir.Node, edit: Edit) -> Replacement:
-    """Afterwards the node has `kernel_shape`, `strides` and `pads`; a convolution, `dilations` and `group`."""
+    """Writes out `kernel_shape`, `strides` and `pads`; for a convolution, also `dilations` and `group`."""
     is_pool = node.op_type in _POOLS
     if not is_pool:
         _check_channels(node)
