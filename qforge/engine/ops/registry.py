@@ -21,7 +21,6 @@ TORCH_TYPES = {
     ir.DataType.UINT8: torch.uint8,
     ir.DataType.UINT16: torch.uint16,
     ir.DataType.UINT32: torch.uint32,
-    ir.DataType.BFLOAT16: torch.bfloat16,
     ir.DataType.FLOAT16: torch.float16,
     ir.DataType.FLOAT: torch.float32,
     ir.DataType.DOUBLE: torch.float64,
