@@ -30,6 +30,9 @@ class GraphBuilder:
     def move_before(self, node: ir.Node) -> None:
         self._following, self._metadata = node, dict(node.metadata_props)
 
+    def move_after(self, node: ir.Node, following: ir.Node | None) -> None:
+        self._following, self._metadata = following, dict(node.metadata_props)
+
     def unique(self, name: str) -> str:
         candidate, count = name, 1
         while candidate in self._taken:
@@ -72,11 +75,8 @@ class GraphBuilder:
             self.graph.insert_before(self._following, node)
         return result
 
-    def move_after(self, node: ir.Node, following: ir.Node | None) -> None:
-        self._following, self._metadata = following, dict(node.metadata_props)
-
     def replace(self, node: ir.Node, result: ir.Value, heir: ir.Node | None = None) -> None:
-        """Removes `node`. `result` takes its output's name and readers; `heir` (else its producer), its name."""
+        """Removes `node`, leaving its output's place to `result` and its name to `heir` or that producer."""
         original = node.outputs[0]
         result.type, result.shape = original.type, original.shape
         original.replace_all_uses_with(result, replace_graph_outputs=True)

@@ -1,26 +1,24 @@
 """The chips that a model can be built for, by their `target_hardware` name."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from qforge.config.schema import BuildConfig
 from qforge.errors import UserError, did_you_mean
 from qforge.targets.axera import AxeraTarget
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.generic import generic_target
+from qforge.targets.limits import Limit, longest_axis
 from qforge.targets.target import Handoff, Target
 
-if TYPE_CHECKING:
-    from qforge.config.schema import BuildConfig
+__all__ = ["Handoff", "Limit", "Target", "longest_axis", "register_target", "select_target", "target_names"]
 
-__all__ = ["Handoff", "Target", "register_target", "select_target", "target_names"]
-
-_factories: dict[str, Callable[["BuildConfig"], Target]] = {
+_factories: dict[str, Callable[[BuildConfig], Target]] = {
     "GENERIC": generic_target,
     **dict.fromkeys(CHIPS, AxeraTarget),
 }
 
 
-def register_target(name: str, factory: Callable[["BuildConfig"], Target]) -> None:
+def register_target(name: str, factory: Callable[[BuildConfig], Target]) -> None:
     """Makes `target_hardware=name` build for what `factory` returns. Case does not matter."""
     if name.upper() in _factories:
         raise ValueError(f"a target named {name!r} is registered already")
@@ -31,7 +29,7 @@ def target_names() -> list[str]:
     return sorted(_factories)
 
 
-def select_target(config: "BuildConfig") -> Target:
+def select_target(config: BuildConfig) -> Target:
     name = str(config.target_hardware)
     if name.upper() not in _factories:
         raise UserError(

@@ -1,25 +1,26 @@
 """What the pipeline asks of a chip. The defaults describe one without limits."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from qforge.graph import Sample
+from qforge import events
+from qforge.config.schema import BuildConfig
+from qforge.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
 from qforge.quant.plan import QuantPlan
 from qforge.quant.scheme import Scheme
-
-if TYPE_CHECKING:
-    from qforge.config.schema import BuildConfig
+from qforge.targets.limits import Limit, describe, offenders
+from qforge.targets.rewrites import rewrite
 
 
 @dataclass(frozen=True)
 class Handoff:
     """All that a vendor's compiler may need of a finished build."""
 
-    config: "BuildConfig"
+    config: BuildConfig
     float_model: ir.Model
     """The canonical graph that `plan` describes."""
     plan: QuantPlan
@@ -29,18 +30,55 @@ class Handoff:
 
 
 class Target:
-    """Subclass it, override what the chip restricts, and pass a factory to `register_target`."""
+    """A scheme and a list of limits. Subclass it to write a vendor's files."""
 
-    def __init__(self, scheme: Scheme) -> None:
-        self.scheme = scheme
+    def __init__(self, scheme: Scheme, limits: Sequence[Limit] = ()) -> None:
+        self.scheme, self.limits = scheme, limits
 
     def adapt(self, model: ir.Model) -> ir.Model:
-        """A canonical model that computes the same with ops that the chip has. `model` is not changed."""
+        """A canonical model that computes the same within the limits, as far as that can be done.
+
+        It warns of each doubtful limit that is still broken. `model` is not changed.
+        """
+        if offenders(model.graph, self.limits):
+            model = model.clone()
+            rewrite(model.graph, self.limits)
+            self._move_tails_to_cpu(model.graph)
+        doubtful = [limit for limit in self.limits if not limit.fatal]
+        for limit, nodes in offenders(model.graph, doubtful).items():
+            events.warn(f"{self.scheme.name} may not run {describe(nodes)}: {limit}.")
         return model
 
     def unsupported(self, model: ir.Model) -> dict[str, str]:
         """The reason, by node name, for each node of an adapted model that the chip cannot run."""
-        return {}
+        return {name_of(node): reason for node, reason in self._failures(model.graph).items()}
 
     def write_handoff(self, build: Handoff, folder: Path) -> None:
         """Writes what the vendor's compiler reads into a subfolder of `folder`."""
+
+    def _failures(self, graph: ir.Graph) -> dict[ir.Node, str]:
+        return {
+            node: f"on {self.scheme.name}, {'; '.join(broken)}"
+            for node in npu_nodes(graph)
+            if (broken := [str(limit) for limit in self.limits if limit.fatal and limit.broken_by(node)])
+        }
+
+    def _move_tails_to_cpu(self, graph: ir.Graph) -> None:
+        """A tail comes after a layer with weights and leads to none: the real work stays on the NPU."""
+        after_weights, before_weights = set(), set()
+        for node in graph:
+            if any(has_weights(before) or before in after_weights for before in node.predecessors()):
+                after_weights.add(node)
+        for node in reversed(npu_nodes(graph)):
+            if has_weights(node) or any(after in before_weights for after in node.successors()):
+                before_weights.add(node)
+        failures = self._failures(graph)
+        movable = after_weights - before_weights
+        if tails := [node for node in failures if node in movable]:
+            move_to_cpu(graph, tails)
+            reasons = "; ".join(dict.fromkeys(failures[node] for node in tails))
+            cut = json.dumps([name_of(value) for value in npu_outputs(graph)], ensure_ascii=False)
+            events.warn(
+                f"{describe(tails)} and all that follows will run in float on the CPU: {reasons}. "
+                f"The NPU's part ends at {cut}; to build it alone, set output_names to that list."
+            )

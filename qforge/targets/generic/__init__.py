@@ -1,13 +1,9 @@
 """No vendor's limits and no hand-off: any op, 2 to 16 bits. For research and for C output."""
 
-from typing import TYPE_CHECKING
-
+from qforge.config.schema import BuildConfig
 from qforge.quant.scheme import Scheme
 from qforge.targets.target import Target
 
-if TYPE_CHECKING:
-    from qforge.config.schema import BuildConfig
 
-
-def generic_target(config: "BuildConfig") -> Target:
+def generic_target(config: BuildConfig) -> Target:
     return Target(Scheme("generic"))

@@ -1,0 +1,51 @@
+"""Named limits of a chip. The check, its message and the manual all come from one `Limit`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from qforge.graph import name_of, npu_nodes, shape_of
+
+_MOST_NAMES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    text: str
+    """What the chip requires, as a clause."""
+    holds: Callable[[ir.Node], bool]
+    op_types: tuple[str, ...] = ()
+    """The ops that it concerns; empty for all."""
+    fatal: bool = True
+    """Whether a node that breaks it is known to fail. If not, it is built with a warning."""
+
+    def broken_by(self, node: ir.Node) -> bool:
+        return (not self.op_types or node.op_type in self.op_types) and not self.holds(node)
+
+    def __str__(self) -> str:
+        return f"{self.text} [{self.name}]"
+
+
+def longest_axis(length: int) -> Limit:
+    def holds(node: ir.Node) -> bool:
+        tensors = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+        return all(size <= length for value in tensors for size in shape_of(value))
+
+    return Limit("axis-length", f"no axis may be longer than {length}", holds)
+
+
+def offenders(graph: ir.Graph, limits: Iterable[Limit]) -> dict[Limit, list[ir.Node]]:
+    """For each limit that the NPU's part breaks, the nodes that break it."""
+    nodes = npu_nodes(graph)
+    return {limit: found for limit in limits if (found := list(filter(limit.broken_by, nodes)))}
+
+
+def abridged(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def describe(nodes: Sequence[ir.Node]) -> str:
+    return abridged([f"{name_of(node)!r} ({node.op_type})" for node in nodes])
