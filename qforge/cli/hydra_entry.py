@@ -40,15 +40,13 @@ commands (each has its own --help):
 
 
 def run(arguments: list[str]) -> int:
+    if arguments and "=" not in arguments[0] and not arguments[0].startswith(("-", "~")):
+        word = arguments[0]
+        hint = f" Write input={word}." if word.endswith(".onnx") else did_you_mean(word, COMMANDS)
+        raise UserError(f"{word!r} is neither a command nor key=value.{hint} See `qforge --help`.")
+    if "--config" in arguments:
+        raise UserError("Write `qforge build --config FILE`, or `qforge config=FILE`.")
     options = _parser().parse(arguments)
-    for argument in options.overrides:
-        if "=" not in argument and not argument.startswith("~"):
-            hint = (
-                f" Write input={argument}."
-                if argument.endswith(".onnx")
-                else did_you_mean(argument, COMMANDS)
-            )
-            raise UserError(f"{argument!r} is not key=value, nor a command in first place.{hint}")
     from qforge.config.composition import composing
 
     with ExitStack() as stack:
@@ -56,9 +54,9 @@ def run(arguments: list[str]) -> int:
             composer = stack.enter_context(
                 composing(options.overrides, config_dir=options.config_dir, multirun=options.multirun)
             )
-        if composer.is_sweep and not options.cfg:
+            config = None if composer.is_sweep and not options.cfg else composer.single_run()
+        if config is None:  # outside `listening`, since each build has its own console
             return _sweep_status(composer.sweep(_trial))
-        config = composer.single_run()
     if options.cfg:
         print(yaml.safe_dump(to_data(config), sort_keys=False, allow_unicode=True), end="")
     else:

@@ -31,7 +31,12 @@ from qforge.config.loading import finish
 from qforge.config.overrides import GROUPS, for_hydra, quoted
 from qforge.config.paths import CONF
 from qforge.config.schema import BuildConfig
+from qforge.config.tree import nearest_settings
 from qforge.errors import UserError
+
+_HYDRA_INTERNALS = re.compile(
+    r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*", re.DOTALL
+)
 
 Trial = Callable[[str, Callable[[], BuildConfig]], int]
 """Runs one trial of a sweep, given its title and a way to get its config. Returns an exit status."""
@@ -68,8 +73,9 @@ class Composer:
     def single_run(self) -> BuildConfig:
         if self.is_sweep:
             raise UserError("These settings describe a sweep, not one build.")
-        if any(override.startswith("hydra.sweep.") for override in self._overrides):
-            raise UserError("hydra.sweep applies only with -m. For one build, set output_dir.")
+        for override in self._overrides:
+            if re.match(r"hydra[./](?!searchpath|mode)", override):
+                events.warn(f"{override} has no effect without -m. One build writes to output_dir.")
         HydraConfig.instance().set_config(self._master)
         with open_dict(self._master):
             del self._master["hydra"]
@@ -191,14 +197,14 @@ def _as_user_errors() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        parts = [str(part) for part in (getattr(error, "override", ""), error, error.__cause__) if part]
-        # What follows these headings is about Hydra's internals, not about the user's mistake.
-        clutter = (
-            r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*"
-        )
-        message = ": ".join(
-            filter(None, (re.sub(clutter, "", part, flags=re.DOTALL).strip() for part in parts))
-        )
-        raise UserError(
-            re.sub(r"\n\s*full_key: *(\S*)", r" (at \1)", message).replace(" (at )", "")
-        ) from None
+        raise UserError(_in_plain_words(error)) from None
+    except (UnicodeDecodeError, OSError) as error:  # nothing in here reads a file but Hydra's loader
+        raise UserError(f"A Hydra config is not a UTF-8 YAML file of settings: {error}") from None
+
+
+def _in_plain_words(error: Exception) -> str:
+    parts = (_HYDRA_INTERNALS.sub("", str(part or "")).strip(" .\n") for part in (error, error.__cause__))
+    message = ": ".join(filter(None, parts))
+    message = re.sub(r"\n\s*full_key: *(\S*)", lambda key: key[1] and f" (at {key[1]})", message)
+    unknown = re.search(r"Key '.*' not in .*\(at (\S+\.\S+)\)", message)
+    return f"{message}.{nearest_settings(unknown[1]) if unknown else ''}"

@@ -45,6 +45,8 @@ def read_config_file(path: str | Path) -> ConfigFile:
         events.warn(f"{path}:{line}: {message}")
     for place in conversion.unknown_keys:
         events.warn(f"{file.where(place)}{spell(place)} is ignored: {no_such_setting(place)}")
+    for place in conversion.without_value:
+        events.warn(f"{file.where(place)}{spell(place)} has no value, so its default is used.")
     # Configs get downloaded and passed around, so reading one must never run code.
     forbidden = [
         (place, "this runs code, so only the command line, a Hydra config or Python may set it.")

@@ -20,6 +20,7 @@ _PROTO_UNSET = ("DefaultDataType", "DefaultLayout")
 _BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
     ("false", "0", "no", "off"), False
 )
+_SWALLOWED_BACKSLASH = re.compile(r"\S[\a\b\t\n\v\f\r]+\S")  # as in "C:\new\test.onnx"
 _UNREADABLE = re.compile("[\0\ufffd]")
 
 
@@ -43,6 +44,7 @@ class Conversion:
 
     problems: list[Problem] = field(default_factory=list)
     unknown_keys: list[Place] = field(default_factory=list)
+    without_value: list[Place] = field(default_factory=list)
 
     def section(self, data: Any, kind: Any = BuildConfig, place: Place = ()) -> dict[str, Any]:
         if not isinstance(data, dict):
@@ -54,7 +56,10 @@ class Conversion:
             name = _snake_case(str(key))
             if name not in settings:
                 self.unknown_keys.append((*place, str(key)))
-            elif value is not None and value not in _PROTO_UNSET:
+            elif value is None or value in _PROTO_UNSET:
+                if not settings[name].is_optional:
+                    self.without_value.append((*place, name))
+            else:
                 converted[name] = self._setting(value, settings[name], (*place, name))
         return converted
 
@@ -116,6 +121,8 @@ def _text(value: Any) -> str:
         raise ValueError(f"expected text, not {_shown(value)}.")
     if _UNREADABLE.search(str(value)):
         raise ValueError(f"{_shown(value)} is not readable text. Save the file as UTF-8.")
+    if _SWALLOWED_BACKSLASH.search(str(value)):
+        raise ValueError(f"{_shown(value)} holds a control character. In a path, write / for each backslash.")
     return str(value)
 
 
@@ -135,7 +142,7 @@ def _number(value: Any, setting: Setting) -> float:
 
 def _choice(value: Any, allowed: list[Any]) -> Any:
     for choice in allowed:
-        if str(choice).lower() == str(value).lower():
+        if str(choice).lower() == str(value).strip().lower():
             return choice
     raise ValueError(not_one_of(str(value), [str(choice) for choice in allowed if choice != ""]))
 

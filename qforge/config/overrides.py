@@ -9,7 +9,7 @@ from qforge.config.tree import Setting, nearest_settings, walk
 from qforge.errors import UserError
 
 GROUPS = ("model", "quant", "target", "experiment")
-_TEXT_KEYS = ("config", "hydra.sweep.dir")
+_TEXT_KEYS = ("config", "hydra.sweep.dir", "hydra.run.dir")
 _SWEEP_FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|tag)\(.*\)")
 _COMMA_OUTSIDE_INTERPOLATION = re.compile(r",(?![^{]*\})")
 _PLAIN_ITEMS = re.compile(r"""[^][{}'"]+""")
@@ -27,11 +27,11 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
         return argument
     if not equals:
         raise UserError(f"{argument!r} is not of the form key=value.")
-    if key == "hydra.run.dir":
-        raise UserError("hydra.run.dir is not used. Set output_dir.")
     if key in _TEXT_KEYS:
         return f"{key}={_text(value, sweeping and key == 'config')}"
     if key in groups and not value.startswith("{"):
+        if not value.isascii():
+            raise UserError(f"{argument}: Hydra takes only ASCII names for the options of a group.")
         return f"{key if key in GROUPS else left}={value}"  # ours are all in the defaults list: no `+` needed
     if re.match("hydra[./]", key) or "@" in key:
         return argument
@@ -44,6 +44,8 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
             return f"++{left.lstrip('+')}={_text(value, sweeping) if setting.value_kind is str else value}"
     if name not in settings:
         raise UserError(f"{key}: there is no such setting.{nearest_settings(name, [*groups, 'config'])}")
+    if settings[name].kind is dict:
+        return f"++{left.lstrip('+')}={value}"
     whole_list = settings[name].is_list and not left[-1].isdigit()
     return f"{left}={_value(value, settings[name], whole_list, sweeping)}"
 

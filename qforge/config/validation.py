@@ -12,7 +12,7 @@ from qforge.config.conversion import Conversion, Problem, no_such_setting, not_o
 from qforge.config.inert import warn_about_inert_settings
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, CSCMode, InputProcessor
-from qforge.config.tree import OPEN_NAMES, Place, from_data, to_data
+from qforge.config.tree import OPEN_NAMES, Place, from_data, spell, to_data
 from qforge.errors import UserError
 
 NPU_MODES = {
@@ -38,7 +38,9 @@ def checked(data: dict[str, Any], file: ConfigFile | None = None) -> BuildConfig
     """The config that `data` describes. Errors in values that came from `file` give their line."""
     conversion = Conversion()
     data = conversion.section(data)
-    raise_problems([*conversion.problems, *((key, no_such_setting(key)) for key in conversion.unknown_keys)])
+    unknown = [(place, no_such_setting(place)) for place in conversion.unknown_keys]
+    empty = [(place, "needs a value.") for place in conversion.without_value]
+    raise_problems(conversion.problems + unknown + empty)
     config = from_data(BuildConfig, data)
 
     def where(place: Place) -> str:
@@ -57,7 +59,7 @@ def _open_names(config: BuildConfig) -> Iterator[Problem]:
         *sections, name = map(str, place)
         owner = reduce(getattr, sections, config)
         spellings = {member.value.lower(): member.value for member in built_in}
-        value = getattr(owner, name)
+        value = getattr(owner, name).strip()
         if value.lower() in spellings:
             setattr(owner, name, spellings[value.lower()])
         elif not config.plugins:
@@ -121,6 +123,10 @@ def _layer_configs(config: BuildConfig) -> Iterator[Problem]:
 
 
 def _processors(config: BuildConfig) -> Iterator[Problem]:
+    for place, entries in _per_tensor_lists(config).items():
+        for index, entry in enumerate(entries):
+            if not entry.tensor_name:
+                yield (*place, index, "tensor_name"), "is empty. Name a tensor, or write DEFAULT for all."
     for index, processor in enumerate(config.input_processors):
         yield from _input_processor(("input_processors", index), processor)
     for index, output in enumerate(config.output_processors):
@@ -159,13 +165,16 @@ def _compiler(config: BuildConfig) -> Iterator[Problem]:
             yield ("compiler", "check_tensor_black_list", index), f"is not a regular expression: {error}."
 
 
-def _warn_about_repeated_entries(config: BuildConfig) -> None:
-    lists: dict[str, Sequence[Any]] = {
-        "quant.input_configs": config.quant.input_configs,
-        "input_processors": config.input_processors,
-        "output_processors": config.output_processors,
+def _per_tensor_lists(config: BuildConfig) -> dict[Place, Sequence[Any]]:
+    return {
+        ("quant", "input_configs"): config.quant.input_configs,
+        ("input_processors",): config.input_processors,
+        ("output_processors",): config.output_processors,
     }
-    for key, entries in lists.items():
+
+
+def _warn_about_repeated_entries(config: BuildConfig) -> None:
+    for place, entries in _per_tensor_lists(config).items():
         for name, count in Counter(entry.tensor_name for entry in entries).items():
             if count > 1:
-                events.warn(f"{key} has {count} entries for {name!r}; only the last is used.")
+                events.warn(f"{spell(place)} has {count} entries for {name!r}; only the last is used.")

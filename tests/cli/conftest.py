@@ -1,0 +1,17 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import qforge
+
+
+@pytest.fixture
+def pipeline(monkeypatch, tmp_path):
+    """Stands in for the pipeline and keeps the configs that reach it, in an empty working directory."""
+    built, checked = [], []
+    stand_in = SimpleNamespace(built=built, checked=checked, build=built.append, check=checked.append)
+    monkeypatch.setitem(sys.modules, "qforge.pipeline", stand_in)
+    monkeypatch.setattr(qforge, "pipeline", stand_in, raising=False)
+    monkeypatch.chdir(tmp_path)
+    return stand_in
