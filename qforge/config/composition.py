@@ -122,7 +122,7 @@ class Composer:
         key, _, text = override.partition("=")
         if key not in ("config", *GROUPS) or text.startswith("{") or text == "null":
             return override
-        parsed = OverridesParser.create(self._loader).parse_override(override)
+        (parsed,) = OverridesParser.create(self._loader).parse_overrides([override])
         if parsed.is_sweep_override():
             values = [str(getattr(value, "text", value)) for value in parsed.sweep_iterator()]
         else:

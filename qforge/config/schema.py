@@ -98,7 +98,7 @@ class QuantConfig(MethodSettings):
         DataType.FP32, "Type of LayerNormalization's scale.", choices=("FP32", "S32", "U32")
     )
     refine_weight_threshold: float = setting(
-        1e-6, "Weights smaller than this count as zero; -1 turns it off.", minimum=-1, maximum=1e-4
+        1e-6, "The least range that a channel of weights is given; -1 turns it off.", minimum=-1, maximum=1e-4
     )
     enable_smooth_quant: bool = setting(False, "Move activation outliers into the weights (SmoothQuant).")
     smooth_quant_threshold: float = setting(

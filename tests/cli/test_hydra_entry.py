@@ -63,3 +63,8 @@ def test_printing_the_config(pipeline, capsys):
     assert yaml.safe_load(printed.out)["seed"] == 3
     assert "hydra.run.dir='x' has no effect" in printed.err
     assert not pipeline.built
+
+
+def test_hydras_sweep_functions(pipeline):
+    assert main(["-m", "target=glob(m*)", "seed=range(1,2)"]) == 0
+    assert [(config.target_hardware, config.seed) for config in pipeline.built] == [("M57", 1), ("M76H", 1)]
