@@ -25,6 +25,8 @@ def resolve_model(config: BuildConfig) -> BuildConfig:
         _use_library_model(config)
     elif config.model.name:
         raise UserError(f"model.name is {config.model.name!r}: also set model.source to timm or torchvision.")
+    elif config.quant.input_configs and not config.model.source:  # a Pulsar2 file that names no model
+        raise UserError("No model is given. Set `input` to an ONNX file.")
     else:
         _use_demo(config)
     return config
@@ -40,10 +42,12 @@ def _warn_if_source_is_unused(config: BuildConfig) -> None:
 def _use_demo(config: BuildConfig) -> None:
     if not config.model.pretrained:
         events.warn("model.pretrained has no effect on the demo model, which is always the trained one.")
-    if not config.model.source:
-        given_data = config.calibration.dataset or config.quant.input_configs or config.eval.dataset
-        tell = events.warn if given_data else events.note
-        tell("No model was given (input=FILE), so this is the demo: a small CNN that reads MNIST digits.")
+    if config.calibration.dataset or config.eval.dataset:
+        events.warn("Your data goes to the demo model, which reads digits. For your own, set input=FILE.")
+    else:
+        events.note(
+            "The model is the demo, a small CNN that reads MNIST digits. For your own, set input=FILE."
+        )
     config.model.source = "demo"
     if not config.quant.input_configs:
         config.quant.input_configs = [InputQuantConfig(INPUT_NAME, calibration_size=_DEMO_CALIBRATION_SIZE)]

@@ -56,7 +56,14 @@ def test_the_users_settings_beat_the_demos(heard):
     entry = input_config(config, "input")
     assert (entry.calibration_size, entry.calibration_mean, entry.calibration_std) == (5, [1], DEMO.std)
     assert config.eval.dataset == "mine"
-    assert "No model was given" in heard.warnings[0]
+    assert "Your data goes to the demo" in heard.warnings[0]
+
+
+def test_the_demo_never_stands_in_for_a_config_files_model():
+    config = BuildConfig()
+    config.quant.input_configs = [InputQuantConfig("images", "coco.tar")]
+    with pytest.raises(UserError, match="No model is given"):
+        resolve_model(config)
 
 
 def test_a_model_file_is_left_alone(heard):

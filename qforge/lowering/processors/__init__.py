@@ -12,13 +12,13 @@ __all__ = ["check_processor_names", "input_chain", "output_chain"]
 
 def check_processor_names(config: BuildConfig, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Refuses an entry for a tensor that the model lacks, which no chain would ever look at."""
-    for side, entries, names in (
-        ("input", config.input_processors, inputs),
-        ("output", config.output_processors, outputs),
+    for side, configured, names in (
+        ("input", [entry.tensor_name for entry in config.input_processors], inputs),
+        ("output", [entry.tensor_name for entry in config.output_processors], outputs),
     ):
-        for index, entry in enumerate(entries):
-            if entry.tensor_name not in (DEFAULT, *names):
+        for index, name in enumerate(configured):
+            if name not in (DEFAULT, *names):
                 raise UserError(
-                    f"{side}_processors[{index}].tensor_name: the model has no {side} {entry.tensor_name!r}."
-                    + (did_you_mean(entry.tensor_name, names) or f" Its {side}s are {list(names)}.")
+                    f"{side}_processors[{index}].tensor_name: the model has no {side} {name!r}."
+                    + (did_you_mean(name, names) or f" Its {side}s are {list(names)}.")
                 )

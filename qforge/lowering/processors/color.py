@@ -10,7 +10,7 @@ from qforge.runtime.processors import Demosaic, YuvToColor
 Shape = tuple[int, ...]
 
 # BT.601. Rows are R, G and B; columns are Y, U, V and the bias.
-_COLOR_ROWS = {
+_COLOR_ROWS: dict[CSCMode, list[tuple[float, ...]]] = {
     CSCMode.LimitedRange: [
         (1.164, 0, 1.596, -222.912),
         (1.164, -0.392, -0.813, 135.616),

@@ -10,7 +10,7 @@ from qforge.graph import TensorSpec
 from qforge.quant.plan import Grid
 from qforge.runtime.processors import Cast, Chain, Quantize, Step, Transpose
 
-_DTYPES = {DataType.FP32: np.dtype(np.float32), DataType.U8: np.dtype(np.uint8)}
+_DTYPES = {DataType.FP32: "float32", DataType.U8: "uint8"}
 
 
 def output_chain(config: BuildConfig, spec: TensorSpec, grid: Grid | None) -> Chain:
@@ -28,7 +28,7 @@ def output_chain(config: BuildConfig, spec: TensorSpec, grid: Grid | None) -> Ch
         )
     steps: list[Step] = [] if perm == axes else [Transpose(perm)]
 
-    dtype = spec.dtype if processor.output_dtype is None else _DTYPES[processor.output_dtype]
+    dtype = spec.dtype if processor.output_dtype is None else np.dtype(_DTYPES[processor.output_dtype])
     if dtype != spec.dtype:
         if dtype == np.uint8 and grid is not None:
             steps.append(to_bytes := _byte_codes(grid))
