@@ -75,6 +75,11 @@ def has_weights(node: ir.Node) -> bool:
     )
 
 
+def channel_axis(layer: ir.Node) -> int:
+    """Where the channels are in a layer's input and output."""
+    return -1 if layer.op_type == "FullyConnected" else 1
+
+
 def on_cpu(node: ir.Node) -> bool:
     """Whether the node is in the float tail that runs on the host. All that reads it is too."""
     return _ON_CPU in node.metadata_props

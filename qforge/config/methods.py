@@ -7,7 +7,9 @@ from qforge.config.fields import setting
 
 @dataclass
 class ObserverSettings:
-    percentile: float = setting(99.999, "Percentile: the share of values kept, in %.", minimum=50, maximum=100)
+    percentile: float = setting(
+        99.999, "Percentile: the share of values kept, in %.", minimum=50, maximum=100
+    )
     error_power: float = setting(2.4, "MSE: the power of the error that is minimised.", minimum=1, maximum=8)
     candidates: int = setting(100, "MSE and KL: ranges tried for each end.", minimum=2, maximum=1000)
     bins: int = setting(8192, "Histogram bins on each side of zero.", choices=[2**n for n in range(8, 17)])
@@ -32,23 +34,30 @@ class EqualizationSettings:
 class SolverSettings:
     columns: int = setting(20000, "Input patches sampled for a layer's statistics.", minimum=1)
     min_columns_per_input: int = setting(8, "Wide layers get at least this many for each input.", minimum=1)
-    max_columns_per_input: int = setting(512, "Narrow layers get at most this many for each input.", minimum=1)
+    max_columns_per_input: int = setting(
+        512, "Narrow layers get at most this many for each input.", minimum=1
+    )
     max_inputs: int = setting(8192, "A wider layer is solved in independent slices of this size.", minimum=1)
     damping: float = setting(0.01, "Pull towards the float weights, in mean input variances.", minimum=1e-6)
     scarcity_damping: float = setting(0.3, "Added damping when inputs outnumber patches.", minimum=0)
     scale_candidates: int = setting(24, "Weight scales tried for each channel.", minimum=1)
     smallest_scale: float = setting(0.5, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
     largest_scale: float = setting(1.25, "The last of them.", minimum=1)
-    search_inputs: int = setting(200, "Up to this width, each scale is judged after full rounding.", minimum=0)
+    search_inputs: int = setting(
+        200, "Up to this width, each scale is judged after full rounding.", minimum=0
+    )
     error_power: float = setting(2.4, "Wider layers judge a scale by this power of the error.", minimum=1)
     descent_sweeps: int = setting(2, "Passes of coordinate descent after rounding.", minimum=0)
+    search_bits: int = setting(7, "Wider layers with more bits than this skip search and descent.", minimum=0)
     correct_shortcut: bool = setting(True, "Let a residual branch also undo its shortcut's error.")
 
 
 @dataclass
 class EasyQuantSettings:
     candidates: int = setting(24, "Scales tried for each weight channel and each activation.", minimum=2)
-    smallest_scale: float = setting(0.5, "The first, relative to the calibrated one.", minimum=0.01, maximum=1)
+    smallest_scale: float = setting(
+        0.5, "The first, relative to the calibrated one.", minimum=0.01, maximum=1
+    )
     largest_scale: float = setting(1.25, "The last.", minimum=1)
     columns: int = setting(4096, "Input patches sampled to judge an activation scale.", minimum=1)
 
@@ -57,7 +66,9 @@ class EasyQuantSettings:
 class FinetuneSettings:
     rounding_rate: float = setting(100.0, "Rate of the rounding logits, times `finetune_lr`.", minimum=0)
     weight_rate: float = setting(3.0, "LSQ: rate of the weights in codes, times `finetune_lr`.", minimum=0)
-    weight_scale_rate: float = setting(1.0, "Rate of the weights' log-scales, times `finetune_lr`.", minimum=0)
+    weight_scale_rate: float = setting(
+        1.0, "Rate of the weights' log-scales, times `finetune_lr`.", minimum=0
+    )
     bias_rate: float = setting(1.0, "Rate of the biases in output spreads, times `finetune_lr`.", minimum=0)
     step_rate: float = setting(2.0, "Rate of the activations' log-steps, times `finetune_lr`.", minimum=0)
     offset_rate: float = setting(1.0, "LSQ+: rate of the zero points in ranges; 0 is plain LSQ.", minimum=0)
@@ -68,10 +79,15 @@ class FinetuneSettings:
     warmup: float = setting(0.2, "Share of the steps before that term starts.", minimum=0, maximum=1)
     beta_start: float = setting(20.0, "Its exponent when it starts.", minimum=1)
     beta_end: float = setting(2.0, "Its exponent at the last step.", minimum=1)
-    drop_probability: float = setting(0.5, "QDrop: chance that an activation stays float.", minimum=0, maximum=1)
+    drop_probability: float = setting(
+        0.5, "QDrop: chance that an activation stays float.", minimum=0, maximum=1
+    )
     fisher: bool = setting(False, "Weight each block's error by its effect on the model's outputs.")
     holdout: float = setting(
-        0.0625, "Share of the samples kept out of training, to judge it; 0 keeps every result.", minimum=0, maximum=0.5
+        0.0625,
+        "Share of the samples kept out of training, to judge it; 0 keeps every result.",
+        minimum=0,
+        maximum=0.5,
     )
     fast_path: bool = setting(True, "On CUDA, fuse the quantizers and replay the step as a CUDA graph.")
     tf32: bool = setting(True, "On CUDA, take gradient steps in TF32. Results are judged in FP32.")
@@ -79,7 +95,9 @@ class FinetuneSettings:
 
 @dataclass
 class MethodSettings:
-    weight_bits: int = setting(8, "Width of the weights, where no `layer_configs` entry sets it.", minimum=2, maximum=16)
+    weight_bits: int = setting(
+        8, "Width of the weights, where no `layer_configs` entry sets it.", minimum=2, maximum=16
+    )
     activation_bits: int = setting(8, "Width of the activations, likewise.", minimum=2, maximum=16)
     end_layer_bits: int = setting(
         0, "Least width of the first and last layers' weights, inputs and the outputs.", minimum=0, maximum=16

@@ -1,0 +1,94 @@
+"""The quantizers' arithmetic, forward and backward, written as plain torch.
+
+Gradients are spelled out rather than left to autograd: that halves the passes over memory on the CPU,
+and lets the CUDA path swap each function for one fused kernel with the same signature.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# AdaRound stretches the sigmoid to (-0.1, 1.1) and clips it, so that it reaches 0 and 1 exactly.
+STRETCH, OVERSHOOT = 1.2, 0.1
+
+
+def round_to_grid(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
+    """Q then DQ, with `lowest` and `highest` in steps from zero."""
+    # CUDA turns division by a Python number into a product, which rounds ties differently.
+    divisor = scale if x.is_cpu else x.new_full((), scale)
+    return (x / divisor).round_().clamp_(lowest, highest).mul_(scale)
+
+
+class Arithmetic:
+    """`scale`, `lowest`, `highest`, `beta` and `strength` are tensors, so that no step waits for the host."""
+
+    def quantize(self, x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+        if x.is_cpu:
+            return round_to_grid(x, scale.item(), lowest.item(), highest.item())
+        return (x / scale).round_().clamp_(lowest, highest).mul_(scale)
+
+    def quantize_backward(
+        self, grad: Tensor, x: Tensor, y: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, learns: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradient for x and, if the grid `learns`, LSQ's for the scale and LSQ+'s for `lowest`."""
+        low, high = (lowest - 0.5) * scale, (highest + 0.5) * scale
+        if x.is_cpu:
+            grad_x = torch.ops.aten.hardtanh_backward(grad, x, low.item(), high.item())
+        else:
+            grad_x = torch.where((x > low) & (x < high), grad, 0.0)
+        if not learns:
+            return grad_x, None, None
+        grad_scale = (grad * y).addcmul_(grad_x, x, value=-1).sum() / scale
+        return grad_x, grad_scale, (grad.sum() - grad_x.sum()) * scale
+
+    def soft_round(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid().mul_(STRETCH).sub_(OVERSHOOT).clamp_(0, 1)
+
+    def soft_round_backward(self, grad: Tensor, soft: Tensor, beta: Tensor, strength: Tensor) -> Tensor:
+        """Includes the gradient of the regulariser strength · Σ(1 − |2·soft − 1|^β)."""
+        centred = soft.mul(2).sub_(1)
+        pull = centred.abs().clamp_(min=0.02).log_().mul_(beta - 2).exp_().mul_(centred)  # no denormals
+        slope = centred.square_().mul_(-0.25 / STRETCH).add_(STRETCH / 4)
+        return torch.ops.aten.hardtanh_backward(
+            pull.mul_(-2 * beta * strength).add_(grad).mul_(slope), soft, 0, 1
+        )
+
+
+class LearnedQuantize(torch.autograd.Function):
+    """Rounds to the `levels + 1` multiples of `scale` that start at `lowest`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, lowest: Tensor, levels: int, arithmetic: Arithmetic
+    ) -> Tensor:
+        highest = lowest + levels
+        y = arithmetic.quantize(x, scale, lowest, highest)
+        ctx.save_for_backward(x, y, scale, lowest, highest)
+        ctx.arithmetic = arithmetic
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gradients = ctx.arithmetic.quantize_backward(grad, *ctx.saved_tensors, any(ctx.needs_input_grad[1:]))
+        return *gradients, None, None
+
+
+class SoftRound(torch.autograd.Function):
+    """AdaRound's rectified sigmoid. Its regulariser acts through the gradient and is never summed."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, beta: Tensor, strength: Tensor, arithmetic: Arithmetic) -> Tensor:
+        soft = arithmetic.soft_round(logits)
+        ctx.save_for_backward(soft, beta, strength)
+        ctx.arithmetic = arithmetic
+        return soft
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return ctx.arithmetic.soft_round_backward(grad, *ctx.saved_tensors), None, None, None
+
+
+def round_through(x: Tensor) -> Tensor:
+    """Rounds, with the gradient of the identity."""
+    return x + (x.round() - x).detach()

@@ -1,0 +1,187 @@
+"""Runs any stretch of the canonical graph on a batch of samples.
+
+Every activation carries a leading sample axis in front of its ONNX shape, and kernels are mapped
+over it with `torch.vmap`. So a model with batch 1 baked into its Reshapes is batched all the same.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge import events
+from qforge.engine.ops import kernel_for
+from qforge.graph import (
+    Sample,
+    channel_axis,
+    constant_of,
+    has_weights,
+    input_at,
+    name_of,
+    npu_nodes,
+    npu_outputs,
+    shape_of,
+)
+
+Tensors = dict[str, Tensor]
+Result = TypeVar("Result")
+
+# Elements in a batch's largest tensor: what stays in a CPU's cache, and what fills a GPU.
+_BATCH_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_LARGEST_BATCH = 256
+
+
+class Hooks:
+    """Where a caller may watch or change a run. These defaults give the float model."""
+
+    def read(self, node: ir.Node, index: int, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
+        """A weight and bias to use in place of the layer's own."""
+        return None
+
+    def write(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+class Watch(Hooks):
+    """Runs the float model and shows `see` each tensor."""
+
+    def __init__(self, see: Callable[[str, Tensor], object]) -> None:
+        self._see = see
+
+    def write(self, name: str, tensor: Tensor) -> Tensor:
+        self._see(name, tensor)
+        return tensor
+
+
+FLOAT = Hooks()
+
+
+class Network:
+    def __init__(self, model: ir.Model, device: torch.device) -> None:
+        self.model = model
+        self.device = device
+        self.nodes = npu_nodes(model.graph)
+        self.outputs = [name_of(value) for value in npu_outputs(model.graph)]
+        self.activations = {
+            name_of(value): value
+            for value in (*model.graph.inputs, *(out for node in self.nodes for out in node.outputs))
+            if value.name
+        }
+        largest = max(math.prod(shape_of(value)) for value in self.activations.values())
+        self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_ELEMENTS[device.type] // max(largest, 1)))
+        self._kernels = {node: kernel_for(node) for node in self.nodes}
+        self._layers = {node for node in self.nodes if has_weights(node)}
+        self._constants: Tensors = {}
+        self._not_mappable: set[ir.Node] = set()
+
+    def batches(self, samples: Iterable[Sample]) -> Iterator[Tensors]:
+        remaining = iter(samples)
+        while batch := list(islice(remaining, self.batch_size)):
+            yield {
+                name: torch.from_numpy(np.stack([sample[name] for sample in batch])).to(self.device)
+                for name in batch[0]
+            }
+
+    def forward(self, batch: Tensors, hooks: Hooks = FLOAT, keep: Collection[str] | None = None) -> Tensors:
+        """The whole network, from the model's inputs to its outputs or to the tensors in `keep`."""
+        inputs = {name: hooks.write(name, tensor) for name, tensor in batch.items()}
+        return self.run(self.nodes, inputs, self.outputs if keep is None else keep, hooks)
+
+    def run(
+        self, nodes: Sequence[ir.Node], inputs: Tensors, keep: Collection[str], hooks: Hooks = FLOAT
+    ) -> Tensors:
+        """Runs `nodes` in order, dropping each tensor after its last reader unless it is in `keep`."""
+        live = dict(inputs)
+        samples = len(next(iter(inputs.values()))) if inputs else 1
+        last_reader = {value.name: node for node in nodes for value in node.inputs if value is not None}
+        for node in nodes:
+            for value, tensor in zip(node.outputs, self._evaluate(node, live, samples, hooks), strict=False):
+                if value.name:
+                    live[value.name] = hooks.write(value.name, tensor)
+            for read in node.inputs:
+                if read is not None and last_reader[read.name] is node and read.name not in keep:
+                    live.pop(name_of(read), None)
+        return {name: live[name] for name in keep}
+
+    def constant(self, value: ir.Value) -> Tensor:
+        name = name_of(value)
+        if name not in self._constants:
+            with warnings.catch_warnings(action="ignore"):  # read-only arrays are shared, never written
+                tensor = torch.from_numpy(np.asarray(constant_of(value)))
+            self._constants[name] = tensor.to(self.device)
+        return self._constants[name]
+
+    def layer_parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:
+        """A layer's float weight and bias; zeros if it has no bias."""
+        weight, bias = node.inputs[1], input_at(node, 2)
+        assert weight is not None
+        zeros = torch.zeros(shape_of(node.outputs[0])[channel_axis(node)], device=self.device)
+        return self.constant(weight), zeros if bias is None else self.constant(bias)
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """Does `work`, a whole pass over the samples, with smaller batches until they fit the device."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.batch_size == 1:
+                    raise
+            self.batch_size //= 2
+            torch.cuda.empty_cache()
+            events.note(f"Out of memory on {self.device}: going on with batches of {self.batch_size}.")
+
+    def _evaluate(self, node: ir.Node, live: Tensors, samples: int, hooks: Hooks) -> tuple[Tensor, ...]:
+        def fetch(index: int) -> Tensor | None:
+            value = input_at(node, index)
+            if value is None:
+                return None
+            tensor = live[name_of(value)] if value.const_value is None else self.constant(value)
+            return hooks.read(node, index, tensor)
+
+        batched = [value is not None and value.const_value is None for value in node.inputs]
+        if node in self._layers and batched[0]:
+            weight, bias = hooks.weights(node) or (fetch(1), fetch(2))
+            return (self._apply_layer(node, fetch(0), weight, bias),)
+        return self._map(node, [fetch(index) for index in range(len(node.inputs))], batched, samples)
+
+    def _apply_layer(self, node: ir.Node, x: Tensor | None, *parameters: Tensor | None) -> Tensor:
+        """Layers take any batch size as they are, which is quicker than `vmap`."""
+        assert x is not None
+        kernel: Callable[..., Tensor] = self._kernels[node]  # type: ignore[assignment]
+        if node.op_type == "FullyConnected":
+            return kernel(x, *parameters)
+        images = x.flatten(0, 1)
+        if images.ndim == 4:
+            images = images.contiguous(memory_format=torch.channels_last)
+        return kernel(images, *parameters).unflatten(0, x.shape[:2])
+
+    def _map(
+        self, node: ir.Node, arguments: list[Tensor | None], batched: list[bool], samples: int
+    ) -> tuple[Tensor, ...]:
+        def kernel(*inputs: Tensor | None) -> tuple[Tensor, ...]:
+            result = self._kernels[node](*inputs)
+            return (result,) if isinstance(result, Tensor) else tuple(result)
+
+        if not any(batched):
+            return tuple(result.expand(samples, *result.shape) for result in kernel(*arguments))
+        if node not in self._not_mappable:
+            try:
+                return torch.vmap(kernel, tuple(0 if has else None for has in batched))(*arguments)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # a real fault shows again below
+                self._not_mappable.add(node)
+        results = [
+            kernel(*(x[n] if has and x is not None else x for x, has in zip(arguments, batched, strict=True)))
+            for n in range(samples)
+        ]
+        return tuple(torch.stack(parts) for parts in zip(*results, strict=True))

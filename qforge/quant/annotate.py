@@ -1,0 +1,159 @@
+"""Decides where the grids go, which tensors share one, and their types. Scales come later."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from qforge.config.schema import QuantConfig
+from qforge.errors import UserError, did_you_mean
+from qforge.graph import has_weights, name_of, npu_nodes, on_cpu, shape_of
+from qforge.quant.op_rules import ABSORBS_CLAMP, CLAMPS, SHARES_GRID, data_inputs, is_float, sole_reader
+from qforge.quant.plan import Edge, Grid, IntType, QuantPlan
+from qforge.quant.precision import FP32, Precision, choose_precision
+from qforge.quant.scheme import Scheme
+
+
+@dataclass
+class Annotation:
+    plan: QuantPlan = field(default_factory=QuantPlan)
+    """Complete but for the weights, and with every scale at 1."""
+    sources: dict[str, list[ir.Value]] = field(default_factory=dict)
+    """For each group, the tensors and constants whose values its range must cover."""
+    weight_types: dict[ir.Node, IntType] = field(default_factory=dict)
+
+
+def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotation:
+    precision = choose_precision(graph, settings, scheme)
+    fused = set() if settings.disable_quant_optimization else _fused_tensors(precision)
+    annotation = Annotation()
+    plan = annotation.plan
+
+    def group(name: str, dtype: IntType, sources: list[ir.Value]) -> str:
+        plan.groups[name] = Grid(dtype)
+        annotation.sources[name] = sources
+        return name
+
+    for members in _sharing_classes(graph, settings.state_pairs):
+        dtype = _class_type(members, precision, fused, default=IntType(settings.activation_bits, False))
+        if dtype != FP32 and members[0] not in fused:
+            name = group(name_of(members[0]), dtype, _sources(members))
+            plan.tensors.update({name_of(member): name for member in members})
+
+    for node, wanted in precision.items():
+        if has_weights(node) and wanted.weight != FP32:
+            annotation.weight_types[node] = wanted.weight
+        for index, value in data_inputs(node).items():
+            edge, tensor = Edge(name_of(node), index), name_of(value)
+            if _shares(node):
+                if shared := plan.tensors.get(name_of(node.outputs[0])):
+                    plan.edges[edge] = shared
+            elif value not in fused and wanted.input != FP32:
+                written = plan.tensor_grid(tensor)
+                if written and written.dtype == wanted.input:
+                    plan.edges[edge] = plan.tensors[tensor]
+                else:
+                    plan.edges[edge] = group(f"{tensor} as {wanted.input}", wanted.input, [value])
+    return annotation
+
+
+def _shares(node: ir.Node | None) -> bool:
+    return node is not None and node.op_type in SHARES_GRID and is_float(node.outputs[0]) and not on_cpu(node)
+
+
+def _fused_tensors(precision: dict[ir.Node, Precision]) -> set[ir.Value]:
+    """The tensors between a layer and its Relu or Clip, which the hardware never writes."""
+    return {
+        node.outputs[0]
+        for node, wanted in precision.items()
+        if node.op_type in ABSORBS_CLAMP
+        and (clamp := sole_reader(node.outputs[0])) in precision
+        and clamp is not None
+        and clamp.op_type in CLAMPS
+        and all(bound is None or bound.const_value is not None for bound in clamp.inputs[1:])
+        and (wanted.input == FP32) == (precision[clamp].input == FP32)
+    }
+
+
+def _sharing_classes(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Value]]:
+    """Union-find, so that cycles of sharing are harmless and the order of the rules does not matter."""
+    nodes = npu_nodes(graph)
+    tensors = [v for v in (*graph.inputs, *(out for node in nodes for out in node.outputs)) if is_float(v)]
+    parent = {value: value for value in tensors}
+
+    def root(value: ir.Value) -> ir.Value:
+        while parent[value] is not value:
+            parent[value] = value = parent[parent[value]]
+        return value
+
+    links = [[*data_inputs(node).values(), *node.outputs] for node in nodes if _shares(node)]
+    for link in (*links, *state_links(graph, state_pairs)):
+        members = [value for value in link if value in parent]
+        for member in members[1:]:
+            parent[root(member)] = root(members[0])
+    classes = defaultdict(list)
+    for value in tensors:
+        classes[root(value)].append(value)
+    return list(classes.values())
+
+
+def state_links(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Value]]:
+    """Each state output with the input that it feeds."""
+    outputs, inputs = ({name_of(value): value for value in side} for side in (graph.outputs, graph.inputs))
+    for output, fed in state_pairs.items():
+        for name, side, known in ((output, "output", outputs), (fed, "input", inputs)):
+            if name not in known:
+                raise UserError(
+                    f"quant.state_pairs: the model has no {side} {name!r}.{did_you_mean(name, known)}"
+                )
+        if shape_of(outputs[output]) != shape_of(inputs[fed]):
+            raise UserError(
+                f"quant.state_pairs: {output!r} has shape {list(shape_of(outputs[output]))},"
+                f" but {fed!r} takes {list(shape_of(inputs[fed]))}."
+            )
+    return [[outputs[output], inputs[fed]] for output, fed in state_pairs.items()]
+
+
+def _class_type(
+    members: list[ir.Value], precision: dict[ir.Node, Precision], fused: set[ir.Value], default: IntType
+) -> IntType:
+    """What a producer was told to write, else the widest that a reader needs, else the producer's own."""
+    producers = [node for member in members if (node := member.producer()) is not None]
+    producers += [
+        before for node in producers for v in node.inputs if v in fused and (before := v.producer())
+    ]
+    readers = [
+        use.node
+        for member in members
+        for use in member.uses()
+        if use.node in precision and use.idx in data_inputs(use.node)
+    ]
+    choices = (
+        [dtype for node in producers if (dtype := precision[node].output)],
+        [precision[node].input for node in readers if not _shares(node) or precision[node].insists],
+        [
+            dtype if dtype == FP32 else IntType(dtype.bits, dtype.signed and not _is_product(node))
+            for node in producers
+            if (dtype := precision[node].input)
+        ],
+        [default] if readers else [FP32],
+    )
+    return max(next(filter(None, choices)), key=lambda dtype: (dtype.bits, not dtype.signed))
+
+
+def _is_product(node: ir.Node) -> bool:
+    return node.op_type == "MatMul"
+
+
+def _sources(members: list[ir.Value]) -> list[ir.Value]:
+    """Values enter a class through the members that are computed, and through constants joined to them."""
+    sources = []
+    for member in members:
+        node = member.producer()
+        if node is not None and _shares(node):
+            constants = [value for value in data_inputs(node).values() if value.const_value is not None]
+            # A Pad brings its fill value in, and cubic interpolation overshoots.
+            sources += [*constants, member] if node.op_type in ("Pad", "Resize") else constants
+        else:
+            sources.append(member)
+    return sources

@@ -1,0 +1,117 @@
+"""Finds the sets of tensors whose channels can be rescaled together without changing the model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from qforge.graph import (
+    attribute,
+    channel_axis,
+    constant_of,
+    has_weights,
+    input_at,
+    npu_nodes,
+    on_cpu,
+    shape_of,
+)
+
+_ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity")
+_SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
+
+
+@dataclass
+class Region:
+    """Dividing a channel in every writer, and multiplying it in every reader, cancels out."""
+
+    channels: int
+    tensors: dict[ir.Value, int] = field(default_factory=dict)
+    """Each with the axis of its channels."""
+    writers: list[ir.Node] = field(default_factory=list)
+    readers: list[ir.Node] = field(default_factory=list)
+    clips: list[ir.Node] = field(default_factory=list)
+    """ReLU6 and its kin commute with a scale only while the channel stays below their bound."""
+
+
+def find_regions(graph: ir.Graph) -> Iterator[Region]:
+    seen: set[ir.Value] = set()
+    for node in npu_nodes(graph):
+        start = node.outputs[0]
+        if (axis := _written_axis(node)) is not None and start not in seen:
+            region = Region(shape_of(start)[axis], {start: axis})
+            closed = _grow(region)
+            seen.update(region.tensors)
+            if closed and region.readers:
+                yield region
+
+
+def clip_bound(node: ir.Node) -> float | None:
+    """The upper bound of a Clip whose lower one is 0."""
+    low, high = (constant_of(input_at(node, index)) for index in (1, 2))
+    return float(high.item()) if low is not None and high is not None and low == 0 < high else None
+
+
+def _written_axis(node: ir.Node) -> int | None:
+    """The channel axis of a node that can scale each of its output channels through its constants."""
+    rank = len(shape_of(node.outputs[0]))
+    if has_weights(node):
+        return channel_axis(node) % rank
+    if node.op_type in ("LayerNormalization", "RMSNormalization"):
+        per_channel = shape_of(node.outputs[0])[-1:]
+        if all(
+            v is None or (v.const_value is not None and shape_of(v) == per_channel) for v in node.inputs[1:]
+        ):
+            return rank - 1
+    return None
+
+
+def _grow(region: Region) -> bool:
+    """Follows the channels both ways. False if they reach anything that would notice a scale."""
+    frontier = list(region.tensors)
+    for value in frontier:
+        axis, producer = region.tensors[value], value.producer()
+        if producer is None or value.is_graph_output() or shape_of(value)[axis] != region.channels:
+            return False
+        passing = []
+        if _written_axis(producer) == axis:
+            region.writers.append(producer)
+        else:
+            passing.append(producer)
+        for reader, index in value.uses():
+            if on_cpu(reader):
+                return False
+            if has_weights(reader) and index == 0 and channel_axis(reader) % len(shape_of(value)) == axis:
+                region.readers.append(reader)
+            else:
+                passing.append(reader)
+        for node in passing:
+            joined = _joined(node, axis)
+            if value not in joined:
+                return False
+            if node.op_type == "Clip" and node not in region.clips:
+                region.clips.append(node)
+            frontier += [other for other in joined if other not in region.tensors]
+            region.tensors.update(dict.fromkeys(joined, axis))
+    return True
+
+
+def _joined(node: ir.Node, axis: int) -> list[ir.Value]:
+    """The inputs and output that a positive scale along `axis` passes between; none if it does not."""
+    inputs, output = [value for value in node.inputs if value is not None], node.outputs[0]
+    if not inputs or len(node.outputs) > 1:
+        return []
+    before, after = shape_of(inputs[0]), shape_of(output)
+    if node.op_type in ("Add", "Sub"):
+        return [*inputs, output] if all(len(shape_of(value)) == len(after) for value in inputs) else []
+    if node.op_type == "ReduceMean":
+        axes = constant_of(input_at(node, 1))
+        passes = axes is not None and bool((axes % len(before) > axis).all()) and axes.size > 0
+    elif node.op_type in ("Flatten", "Reshape", "Squeeze"):
+        passes = before[: axis + 1] == after[: axis + 1] and math.prod(before[axis + 1 :]) == 1
+    elif node.op_type == "Clip":
+        passes = clip_bound(node) is not None
+    else:
+        spatial = node.op_type in _SPATIAL and axis == 1 and not attribute(node, "extrapolation_value", 0)
+        passes = spatial or node.op_type in _ELEMENTWISE
+    return [inputs[0], output] if passes else []

@@ -1,0 +1,57 @@
+"""Makes the torch network compute what a plan says, so that it equals the exported Q/DQ model."""
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge.engine.fake_quant import round_to_grid
+from qforge.engine.network import Hooks, Network
+from qforge.graph import name_of
+from qforge.quant.op_rules import MOVES_DATA
+from qforge.quant.plan import Edge, LayerWeights, QuantPlan
+
+
+class FakeQuantized(Hooks):
+    """Reads the plan on every call, so it follows a plan that is still being made."""
+
+    def __init__(self, network: Network, plan: QuantPlan) -> None:
+        self.plan = plan
+        self._network = network
+        self._dequantized: dict[ir.Node, tuple[LayerWeights, tuple[Tensor, Tensor]]] = {}
+
+    def round(self, group: str, tensor: Tensor) -> Tensor:
+        grid = self.plan.groups[group]
+        lowest, highest = grid.dtype.qmin - grid.zero_point, grid.dtype.qmax - grid.zero_point
+        return round_to_grid(tensor, grid.scale, lowest, highest)
+
+    def read(self, node: ir.Node, index: int, tensor: Tensor) -> Tensor:
+        edge = Edge(name_of(node), index)
+        requantizes = self.plan.requantizes(edge, name_of(node.inputs[index]))
+        return self.round(self.plan.edges[edge], tensor) if requantizes else tensor
+
+    def write(self, name: str, tensor: Tensor) -> Tensor:
+        group = self.plan.tensors.get(name)
+        if group is None:
+            return tensor
+        node = self._network.activations[name].producer()
+        if node and node.op_type in MOVES_DATA:
+            read = {self.plan.edges.get(Edge(name_of(node), n)) for n in range(len(node.inputs))}
+            if read - {None} == {group}:
+                return tensor
+        return self.round(group, tensor)
+
+    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
+        layer = self.plan.weights.get(name_of(node))
+        if layer is None:
+            return None
+        if node not in self._dequantized or self._dequantized[node][0] is not layer:
+            weight, bias = (
+                torch.tensor(x, device=self._network.device) for x in (layer.dequantize(), layer.bias)
+            )
+            self._dequantized[node] = layer, (in_conv_order(weight), bias)
+        return self._dequantized[node][1]
+
+
+def in_conv_order(weight: Tensor) -> Tensor:
+    """Activations are channels-last; a weight that is not gets converted on every call."""
+    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight

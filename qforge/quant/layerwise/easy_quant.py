@@ -1,0 +1,124 @@
+"""EasyQuant (arXiv:2006.16669): the scales that maximise each layer's cosine with its float output."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge import events
+from qforge.config.methods import EasyQuantSettings
+from qforge.data import SampleSet
+from qforge.engine.fake_quant import round_to_grid
+from qforge.engine.network import Hooks, Network
+from qforge.graph import has_weights, name_of
+from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
+from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+from qforge.quant.plan import Edge, QuantPlan
+from qforge.quant.seeds import seeded
+
+
+def _ratios(constants: EasyQuantSettings) -> list[float]:
+    """The calibrated scale comes first, so it wins a tie."""
+    return [
+        1.0,
+        *torch.linspace(constants.smallest_scale, constants.largest_scale, constants.candidates - 1).tolist(),
+    ]
+
+
+class EasyQuantWeights(LayerMethod):
+    """The cosine comes from the layer's statistics, so no candidate needs the layer to be run."""
+
+    def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
+        covariance = problem.statistics.input_covariance
+        with_output = problem.weight @ covariance + problem.statistics.error_covariance
+        scales = [
+            torch.maximum(current.scale * r, problem.least_scale) for r in _ratios(self.settings.easy_quant)
+        ]
+        power = problem.collect((problem.weight * with_output).sum(2))
+
+        def distance(scale: Tensor) -> Tensor:
+            """sin² of the angle, up to a constant; formed from the error, as a cosine near 1 drowns in FP32."""
+            error = (
+                problem.round(problem.weight, scale, current.zero_point) * problem.spread(scale)[..., None]
+            )
+            error -= problem.weight
+            along = problem.collect((error * with_output).sum(2))
+            spread = error @ covariance
+            inherited = problem.collect((error * problem.statistics.error_covariance).sum(2))
+            squared = problem.collect((error * spread).sum(2)) - 2 * inherited
+            return ((squared - along.square() / power) / (power + 2 * along + squared)).nan_to_num(0.0)
+
+        best = torch.stack([distance(scale) for scale in scales]).argmin(0, keepdim=True)
+        scale = torch.stack(scales).take_along_dim(best, 0)[0]
+        steps = problem.round(problem.weight, scale, current.zero_point)
+        # The centred cosine is blind to an offset, which the bias must therefore take.
+        return problem.with_corrected_bias(replace(current, steps=steps, scale=scale))
+
+
+def search_activation_scales(
+    network: Network,
+    plan: QuantPlan,
+    samples: SampleSet,
+    fixed: Collection[str],
+    constants: EasyQuantSettings,
+    seed: int,
+) -> None:
+    """Rescales each group that layers read, once for all its readers, in one pass of the float model."""
+
+    @torch.no_grad()
+    def measure() -> _Cosines:
+        cosines = _Cosines(network, plan, fixed, constants, len(samples))
+        with seeded(seed, "EasyQuant"), events.progress("EasyQuant", len(samples)) as advance:
+            for batch in network.batches(samples):
+                network.forward(batch, cosines, keep=())
+                advance(len(next(iter(batch.values()))))
+        return cosines
+
+    scores: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=network.device))
+    for node, (yy, ye, ee) in network.retrying(measure).sums.items():
+        group = plan.edges[Edge(name_of(node), 0)]
+        scores[group] = scores[group] + ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
+    for group, score in scores.items():
+        grid = plan.groups[group]
+        scale = torch.tensor(grid.scale * _ratios(constants)[int(score.argmax())], dtype=torch.float32)
+        plan.groups[group] = replace(grid, scale=scale.item())
+
+
+class _Cosines(Hooks):
+    """Sums y·y, y·e and e·e for each layer and candidate: y is the float output, e the rounding's effect."""
+
+    def __init__(
+        self,
+        network: Network,
+        plan: QuantPlan,
+        fixed: Collection[str],
+        constants: EasyQuantSettings,
+        samples: int,
+    ) -> None:
+        self.sums: dict[ir.Node, Tensor] = {}
+        self._network = network
+        self._plan = plan
+        self._fixed = fixed
+        self._ratios = _ratios(constants)
+        self._columns_per_sample = constants.columns / samples
+
+    def read(self, node: ir.Node, index: int, tensor: Tensor) -> Tensor:
+        group = self._plan.edges.get(Edge(name_of(node), 0))
+        if index or not has_weights(node) or group is None or group in self._fixed:
+            return tensor
+        grid, matrix = self._plan.groups[group], LayerMatrix(node)
+        wanted = math.ceil(self._columns_per_sample * len(tensor))
+        x = matrix.patches_at(tensor, draw_positions(matrix.positions * len(tensor), wanted, tensor.device))
+        weight = matrix.from_weight(self._network.layer_parameters(node)[0]).mT
+        y = x @ weight
+        bounds = grid.dtype.qmin - grid.zero_point, grid.dtype.qmax - grid.zero_point
+        errors = (round_to_grid(x, grid.scale * ratio, *bounds).sub_(x) @ weight for ratio in self._ratios)
+        sums = torch.stack(
+            [torch.stack([(a * b).sum() for a, b in ((y, y), (y, e), (e, e))]) for e in errors], 1
+        )
+        self.sums[node] = self.sums.get(node, 0) + sums.double()
+        return tensor

@@ -1,0 +1,119 @@
+"""Takes the streams past one layer, fitting its weights on the way."""
+
+import math
+from dataclasses import replace
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge.config.schema import QuantConfig
+from qforge.engine.network import Tensors
+from qforge.graph import name_of, shape_of
+from qforge.quant.blocks import Block
+from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
+from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+from qforge.quant.layerwise.statistics import Accumulator, Statistics
+from qforge.quant.op_rules import sole_reader
+from qforge.quant.seeds import seeded
+from qforge.quant.streams import Cut, Stream, Streams
+from qforge.quant.weights import least_scale, settle_bias
+
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # of unfolded patches held at a time
+
+
+class LayerFitter:
+    def __init__(
+        self, streams: Streams, methods: list[LayerMethod], settings: QuantConfig, seed: int, training: int
+    ) -> None:
+        """Only the first `training` samples are used: the rest judge what is learned afterwards."""
+        self._streams = streams
+        self._methods = methods
+        self._settings = settings
+        self._seed = seed
+        self._training = training
+
+    @torch.no_grad()
+    def fit(self, piece: Block, cut: Cut) -> tuple[Stream, Tensor]:
+        """Fits the layer that starts `piece`. Returns the float stream after it, and the ideal weights."""
+        node, plan, network = piece.nodes[0], self._streams.plan, self._streams.network
+        layer = plan.weights[name_of(node)]
+        matrix = LayerMatrix(node, self._settings.solver.max_inputs)
+        weight, bias = network.layer_parameters(node)
+        weight = matrix.from_weight(weight)
+        with seeded(self._seed, piece.name):
+            after, statistics = self._gather(piece, cut, matrix, Accumulator(matrix, weight, bias))
+
+        least = least_scale(node, layer, plan, self._settings)
+        codes, scale, zero_point, least_scales = (
+            torch.tensor(array, dtype=torch.float32, device=network.device)
+            for array in (layer.codes, layer.scale, layer.zero_point, least)
+        )
+        problem = LayerProblem(piece.name, layer.dtype, matrix, weight, bias, least_scales, statistics)
+        steps = matrix.from_weight(codes) - problem.spread(zero_point)[..., None]
+        rounding = Rounding(steps, scale, zero_point, bias, ideal=weight)
+        for method in self._methods:
+            rounding = method.fit(problem, rounding)
+            _check(method, problem, rounding)
+
+        codes = matrix.to_weight(rounding.steps + problem.spread(rounding.zero_point)[..., None])
+        layer = replace(
+            layer,
+            codes=codes.cpu().numpy().astype(layer.dtype.storage, order="C"),
+            scale=rounding.scale.cpu().numpy(),
+            zero_point=rounding.zero_point.cpu().numpy().astype(layer.dtype.storage),
+            bias=rounding.bias.cpu().numpy(),
+        )
+        plan.weights[piece.name] = settle_bias(node, layer, plan, self._settings)
+        return after, matrix.to_weight(rounding.ideal)
+
+    def _gather(
+        self, piece: Block, cut: Cut, matrix: LayerMatrix, accumulator: Accumulator
+    ) -> tuple[Stream, Statistics]:
+        node, streams, constants = piece.nodes[0], self._streams, self._settings.solver
+        source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
+        shortcut = _shortcut(node, cut) if constants.correct_shortcut else None
+        columns = max(
+            constants.min_columns_per_input * matrix.width,
+            min(constants.columns, constants.max_columns_per_input * matrix.width),
+        )
+        drawn = draw_positions(matrix.positions * self._training, columns, streams.network.device)
+        chunk = math.ceil(_CHUNK_ELEMENTS[drawn.device.type] / (matrix.groups * matrix.inputs))
+
+        def run(rows: slice) -> Tensors:
+            results = streams.run_float(piece, cut.float, rows, also=(output,))
+            first, stop = rows.start * matrix.positions, rows.stop * matrix.positions
+            here = drawn[(drawn >= first) & (drawn < stop)] - first
+            if len(here):
+                x = streams.fake_quantized.read(node, 0, cut.quantized[source][rows])
+                y = results[output]
+                if shortcut:
+                    y = y + (cut.float[shortcut][rows] - cut.quantized[shortcut][rows])
+                for positions in here.split(chunk):
+                    accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions))
+            return results
+
+        return streams.advance_float(piece, cut.float, run), accumulator.finish()
+
+
+def _shortcut(node: ir.Node, cut: Cut) -> str | None:
+    """The tensor that the layer's output is added to, if it is known already. Only the sum matters."""
+    output = node.outputs[0]
+    add = sole_reader(output)
+    if add is None or add.op_type != "Add":
+        return None
+    other = add.inputs[add.inputs[0] is output]
+    return name_of(other) if name_of(other) in cut.float and shape_of(other) == shape_of(output) else None
+
+
+def _check(method: LayerMethod, problem: LayerProblem, rounding: Rounding) -> None:
+    """A method's slip must not wrap around silently when its steps become integers."""
+    lowest, highest = (bound[..., None] for bound in problem.bounds(rounding.zero_point))
+    on_grid = (rounding.steps.round().clamp(lowest, highest) == rounding.steps).all()
+    if not (
+        on_grid and (rounding.scale > 0).all() and torch.cat([rounding.scale, rounding.bias]).isfinite().all()
+    ):
+        raise ValueError(
+            f"{type(method).__name__} on {problem.name}: steps must be whole and within {problem.dtype},"
+            " scales positive, and biases finite"
+        )

@@ -1,0 +1,110 @@
+"""What a layer-wise method is given and returns, and the hook to add one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from qforge.config.schema import QuantConfig
+from qforge.errors import UserError, did_you_mean
+from qforge.quant.layerwise.matrix import LayerMatrix
+from qforge.quant.layerwise.statistics import Statistics
+from qforge.quant.plan import IntType
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A layer's integer weights while they are being chosen."""
+
+    steps: Tensor
+    """Codes less their zero point, as floats: [problems, channels, width]."""
+    scale: Tensor
+    """One for each output channel, or fewer where channels must share."""
+    zero_point: Tensor
+    bias: Tensor
+    ideal: Tensor
+    """The real weights that `steps` stand for. Learned rounding starts from their fractions."""
+
+
+@dataclass(frozen=True)
+class LayerProblem:
+    name: str
+    dtype: IntType
+    matrix: LayerMatrix
+    weight: Tensor
+    """The float weights: [problems, channels, width]."""
+    bias: Tensor
+    least_scale: Tensor
+    """Below these the bias would overflow."""
+    statistics: Statistics
+
+    def round(self, weight: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """The steps nearest to `weight`."""
+        lowest, highest = self.bounds(zero_point)
+        return (weight / self.spread(scale)[..., None]).round_().clamp_(lowest[..., None], highest[..., None])
+
+    def dequantize(self, rounding: Rounding) -> Tensor:
+        return rounding.steps * self.spread(rounding.scale)[..., None]
+
+    def with_corrected_bias(self, rounding: Rounding) -> Rounding:
+        """The same weights, with the bias that makes the mean output error zero."""
+        lost = ((self.weight - self.dequantize(rounding)) @ self.statistics.input_mean[..., None])[..., 0]
+        return replace(
+            rounding, bias=self.bias + (self.statistics.error_mean + self.matrix.by_group(lost)).flatten()
+        )
+
+    def bounds(self, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest and highest step of each channel."""
+        zero = self.spread(zero_point)
+        return self.dtype.qmin - zero, self.dtype.qmax - zero
+
+    def spread(self, by_scale: Tensor) -> Tensor:
+        """From one value for each scale to [problems, channels]."""
+        channels = self.matrix.groups * self.matrix.channels
+        return self.matrix.by_problem(by_scale.repeat(channels // len(by_scale)).view(self.matrix.groups, -1))
+
+    def collect(self, by_channel: Tensor, reduce: Callable[[Tensor, int], Tensor] = torch.sum) -> Tensor:
+        """The reverse of `spread`: the total over all that share each scale."""
+        by_group = reduce(by_channel.unflatten(0, (self.matrix.groups, -1)), 1)
+        return reduce(by_group.reshape(-1, len(self.least_scale)), 0)
+
+
+class LayerMethod:
+    """Layers come in execution order, each after all before it have been quantized."""
+
+    def __init__(self, settings: QuantConfig) -> None:
+        self.settings = settings
+
+    def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
+        """Improves on `current`, which is nearest rounding or the previous method's answer."""
+        raise NotImplementedError
+
+
+class BiasCorrection(LayerMethod):
+    def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
+        return problem.with_corrected_bias(current)
+
+
+_METHODS: dict[str, type[LayerMethod]] = {}
+_Class = TypeVar("_Class", bound=type[LayerMethod])
+
+
+def register_method(name: str) -> Callable[[_Class], _Class]:
+    """Class decorator: makes `quant.extra_methods=[name]` run this method."""
+
+    def register(method: _Class) -> _Class:
+        _METHODS[name] = method
+        return method
+
+    return register
+
+
+def method_class(name: str) -> type[LayerMethod]:
+    if name not in _METHODS:
+        raise UserError(
+            f"quant.extra_methods: no method {name!r} is registered; is its module in `plugins`?"
+            + did_you_mean(name, _METHODS)
+        )
+    return _METHODS[name]

@@ -1,0 +1,117 @@
+"""The closed-form solver: the integer weights Q with the least E|y − Qx|² + λ|Q − W|².
+
+x comes from the quantized stream and y from the float one, so each layer also undoes what it can of
+the error of those before it (as in Qronos, arXiv:2505.11695). Completing the square turns the loss
+into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued optimum; `lattice` rounds T.
+"""
+
+import torch
+from torch import Tensor
+
+from qforge.quant.layerwise.lattice import descend, round_with_feedback
+from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+
+_Grid = tuple[Tensor, Tensor]  # scales and zero points
+
+
+class Solver(LayerMethod):
+    def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
+        constants = self.settings.solver
+        order, hessian, factor = self._factorize(problem)
+
+        def ordered(matrix: Tensor) -> Tensor:
+            return matrix.mT.take_along_dim(order[..., None], 1)
+
+        def restored(columns: Tensor) -> Tensor:
+            return columns.take_along_dim(order.argsort()[..., None], 1).mT
+
+        # Every slice of a very wide layer sees the whole error, and must undo only its share.
+        correction = torch.cholesky_solve(ordered(problem.statistics.error_covariance), factor)
+        target = ordered(problem.weight) + correction / problem.matrix.slices
+
+        narrow = problem.matrix.inputs <= constants.search_inputs
+        thorough = narrow or problem.dtype.bits <= constants.search_bits
+        candidates = self._candidates(problem, target, constants.scale_candidates if thorough else 1)
+        if narrow:
+            errors = _errors_after_feedback(problem, target, factor, candidates)
+        else:
+            errors = [
+                _rough_error(problem, target, hessian, grid, constants.error_power) for grid in candidates
+            ]
+        best = torch.stack(errors).argmin(0, keepdim=True)
+        scale, zero_point = (
+            torch.stack(part).take_along_dim(best, 0)[0] for part in zip(*candidates, strict=True)
+        )
+
+        bounds = problem.bounds(zero_point)
+        steps = round_with_feedback(target / problem.spread(scale)[:, None], factor, *bounds)
+        for _ in range(constants.descent_sweeps if thorough else 0):
+            steps = descend(steps, target / problem.spread(scale)[:, None], hessian, *bounds)
+            scale = _refit(problem, steps, target, hessian, scale)
+        return problem.with_corrected_bias(
+            Rounding(restored(steps), scale, zero_point, current.bias, restored(target))
+        )
+
+    def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs by rising variance (the last is rounded first), and H and its Cholesky factor so ordered."""
+        constants, statistics = self.settings.solver, problem.statistics
+        variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
+        each = torch.arange(len(order), device=order.device)[:, None]
+        hessian = statistics.input_covariance[each, order].take_along_dim(order[:, None], 2)
+        scarcity = min(1.0, problem.matrix.width / statistics.count)
+        damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
+        # Inputs that never varied say nothing about the weights: any pull keeps those at W.
+        damping = torch.where(damping > 1e-20, damping, 1.0)
+        for _ in range(8):
+            hessian.diagonal(dim1=1, dim2=2).add_(damping)
+            factor, failed = torch.linalg.cholesky_ex(hessian)
+            if not failed.any():
+                return order, hessian, factor
+            damping = damping * 10 * (failed > 0)[:, None]
+        raise FloatingPointError(f"{problem.name}: the input covariance is not positive definite")
+
+    def _candidates(self, problem: LayerProblem, target: Tensor, count: int) -> list[_Grid]:
+        constants, dtype = self.settings.solver, problem.dtype
+        low = problem.collect(target.amin(1), torch.amin).clamp(max=0)
+        high = problem.collect(target.amax(1), torch.amax).clamp(min=0)
+        full = (torch.maximum(high, -low) if dtype.signed else high - low).clamp(min=1e-15) / dtype.qmax
+        zero_point = torch.zeros_like(full) if dtype.signed else (-low / full).round()
+        ratios = [1.0, *torch.linspace(constants.smallest_scale, constants.largest_scale, count - 1).tolist()]
+        return [(torch.maximum(full * ratio, problem.least_scale), zero_point) for ratio in ratios]
+
+
+def _errors_after_feedback(
+    problem: LayerProblem, target: Tensor, factor: Tensor, candidates: list[_Grid]
+) -> list[Tensor]:
+    """The true loss of every candidate, all rounded side by side."""
+    scale = torch.cat([problem.spread(scale) for scale, _ in candidates], 1)
+    bounds = (
+        torch.cat(side, 1) for side in zip(*(problem.bounds(zero) for _, zero in candidates), strict=True)
+    )
+    in_steps = target.repeat(1, 1, len(candidates)) / scale[:, None]
+    error = factor.mT @ (round_with_feedback(in_steps, factor, *bounds) - in_steps)
+    return [
+        problem.collect(part) for part in (error.square().sum(1) * scale.square()).chunk(len(candidates), 1)
+    ]
+
+
+def _rough_error(problem: LayerProblem, target: Tensor, hessian: Tensor, grid: _Grid, power: float) -> Tensor:
+    """Nearest rounding's error, weighted by each input's variance. A power above 2 discourages clipping."""
+    scale = problem.spread(grid[0])[:, None]
+    error = (
+        (problem.round(target.mT, *grid).mT - target / scale)
+        .abs_()
+        .clamp_(min=1e-6)
+        .log_()
+        .mul_(power)
+        .exp_()
+    )
+    relative = hessian.diagonal(dim1=1, dim2=2)[:, None] @ error
+    return problem.collect((relative.double() * scale.double() ** power)[:, 0])
+
+
+def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor, scale: Tensor) -> Tensor:
+    """The least-squares scale for fixed steps."""
+    weighted = hessian @ steps
+    fitted = problem.collect((weighted * target).sum(1)) / problem.collect((weighted * steps).sum(1))
+    return torch.where(fitted.isfinite() & (fitted > problem.least_scale), fitted, scale)

@@ -1,0 +1,1 @@
+"""The one reconstruction loop behind AdaRound, BRECQ, QDrop and LSQ."""

@@ -1,0 +1,215 @@
+"""Trains one block to reproduce its float output, and keeps the result only if it is better."""
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge import events
+from qforge.config.schema import QuantConfig
+from qforge.engine.device import tf32
+from qforge.engine.fast_path import accelerated
+from qforge.engine.network import Hooks, Tensors
+from qforge.graph import channel_axis, name_of
+from qforge.quant.blocks import Block
+from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.learning.fisher import channel_dimension
+from qforge.quant.learning.parameters import FreeLayer, LearnedLayer, RoundingLayer
+from qforge.quant.learning.recipe import Recipe
+from qforge.quant.learning.training import Batch, BlockModel, Training
+from qforge.quant.op_rules import is_float
+from qforge.quant.plan import QuantPlan
+from qforge.quant.seeds import seeded
+from qforge.quant.streams import Cut, Stream, Streams, load
+from qforge.quant.weights import settle_bias
+
+_CURVE_POINTS = 20  # times a block's training stops to report; each waits for the device
+
+
+@dataclass(frozen=True)
+class BlockTask:
+    block: Block
+    before: Cut
+    targets: Stream
+    ideals: dict[ir.Node, Tensor]
+    """For each quantized layer, the real weights that its codes stand for."""
+    free_groups: set[str]
+    """The groups whose grids may still change."""
+    importance: Tensors
+
+
+class BlockLearner:
+    def __init__(
+        self, streams: Streams, task: BlockTask, settings: QuantConfig, seed: int, training: int
+    ) -> None:
+        self._streams = streams
+        self._task = task
+        self._settings = settings
+        self._seed = seed
+        self._training = training
+        self._network = streams.network
+        self._outputs = [name for name in task.block.outputs if is_float(self._network.activations[name])]
+        self._channels = {name: channel_dimension(self._network, name) for name in self._outputs}
+
+    def learn(self, recipe: Recipe) -> None:
+        name, plan = self._task.block.name, self._streams.plan
+        learned = self._train_within_memory(recipe) if self._outputs else None
+        if learned is None:
+            events.note(f"{recipe.name} {name}: nothing to learn.")
+            return
+        judged = self._training < self._streams.samples
+        before, after = (self._error_of(which, self._training if judged else 0) for which in (plan, learned))
+        kept = after < before or (not judged and math.isfinite(after))
+        gain = 10 * math.log10(max(before, 1e-30) / max(after, 1e-30)) if math.isfinite(after) else -math.inf
+        events.note(
+            f"{recipe.name} {name}: {'kept' if kept else 'rolled back'}, {gain:+.2f} dB"
+            f" on {'held-out' if judged else 'training'} samples."
+        )
+        if kept:
+            plan.groups.update(learned.groups)
+            plan.weights.update(learned.weights)
+
+    def _train_within_memory(self, recipe: Recipe) -> QuantPlan | None:
+        batch_size = min(self._settings.finetune_batch_size, self._training)
+        while True:
+            try:
+                with seeded(self._seed, f"{recipe.name}/{self._task.block.name}"):
+                    return self._train(recipe, batch_size)
+            except torch.OutOfMemoryError as error:
+                failure = error.with_traceback(None)  # the traceback would hold on to the tensors
+            if self._streams.storage.leave_device():
+                events.note("Out of device memory: cached activations move to the host.")
+            elif batch_size > 1:
+                batch_size //= 2
+                events.note(f"Out of memory: {self._task.block.name} trains on batches of {batch_size}.")
+            else:
+                raise failure
+
+    def _train(self, recipe: Recipe, batch_size: int) -> QuantPlan | None:
+        settings, steps = self._settings, self._settings.finetune_epochs
+        training = self.prepare(recipe, batch_size)
+        if not training.trains:
+            return None
+        tag = f"{recipe.name}/{self._task.block.name.strip('/')}"
+        with (
+            tf32(settings.finetune.tf32),
+            events.progress(f"{recipe.name} {self._task.block.name}", steps) as advance,
+        ):
+            fast = settings.finetune.fast_path and self._network.device.type == "cuda"
+            step = accelerated(training, steps) if fast else training.step
+            for numbers in torch.arange(steps).chunk(_CURVE_POINTS):
+                for number in numbers.tolist():
+                    training.load(number)
+                    step()
+                    advance(1)
+                loss = training.losses[numbers].mean().item()
+                events.scalar(f"{tag}/reconstruction", loss, number + 1)
+                if recipe.learns_rounding:
+                    events.scalar(f"{tag}/undecided", _undecided_share(training.model), number + 1)
+                if not math.isfinite(loss):
+                    break
+        return self._hardened(training.model)
+
+    def prepare(self, recipe: Recipe, batch_size: int) -> Training:
+        task, plan, constants = self._task, self._streams.plan, self._settings.finetune
+        first = slice(0, min(self._training, max(self._network.batch_size, 8)))
+        outputs = tuple(name_of(node.outputs[0]) for node in task.ideals)
+        with torch.no_grad():
+            exact = self._streams.run_float(task.block, task.before.float, first, also=outputs)
+        kind = RoundingLayer if recipe.learns_rounding else FreeLayer
+        layers: dict[ir.Node, LearnedLayer] = {
+            node: kind(plan.weights[name_of(node)], ideal, _channel_spread(exact[output], node))
+            for (node, ideal), output in zip(task.ideals.items(), outputs, strict=True)
+        }
+        model = BlockModel(self._network, plan, task.block, layers)
+        model.drop_probability = constants.drop_probability * recipe.drops
+        strength = constants.regularization
+        if constants.relative_regularization:
+            strength *= self._rounding_error(first) / sum(layer.latent.numel() for layer in layers.values())
+
+        epochs = math.ceil(self._settings.finetune_epochs / (self._training // batch_size))
+        order = torch.cat([_shuffled_batches(self._training, batch_size) for _ in range(epochs)])
+        order = order.to(self._network.device)
+        mixed = [name for name in task.block.inputs if model.drop_probability and name in plan.tensors]
+
+        def batch_for(step: int) -> Batch:
+            rows = order[step]
+            return Batch(
+                load(task.before.quantized, task.block.inputs, rows),
+                load(task.targets, self._outputs, rows),
+                load(task.before.float, mixed, rows),
+            )
+
+        return Training(
+            model, recipe, self._settings,
+            free_groups=task.free_groups, strength=strength, error=self._error, batch_for=batch_for,
+        )  # fmt: skip
+
+    def _error(self, outputs: Tensors, targets: Tensors) -> Tensor:
+        """The papers' reduction: summed over channels, averaged over everything else."""
+        total = torch.zeros((), device=self._network.device)
+        for name, target in targets.items():
+            output = outputs[name]
+            if (importance := self._task.importance.get(name)) is not None:
+                error = ((output - target).square() * importance).mean()
+            else:
+                error = torch.nn.functional.mse_loss(output, target)
+            total = total + error * target.shape[self._channels[name]]
+        return total
+
+    def _run(self, hooks: Hooks, rows: slice) -> Tensors:
+        block = self._task.block
+        return self._network.run(
+            block.nodes, load(self._task.before.quantized, block.inputs, rows), self._outputs, hooks
+        )
+
+    @torch.no_grad()
+    def _error_of(self, plan: QuantPlan, first_row: int) -> float:
+        hooks = FakeQuantized(self._network, plan)
+        return sum(
+            self._error(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
+            * (rows.stop - rows.start)
+            for rows in self._streams.batches(first_row)
+        )
+
+    @torch.no_grad()
+    def _rounding_error(self, rows: slice) -> float:
+        """What rounding these weights costs, apart from activations and from errors that came before."""
+        rounded = {node: self._streams.fake_quantized.weights(node) for node in self._task.ideals}
+        ideal = {node: pair and (self._task.ideals[node], pair[1]) for node, pair in rounded.items()}
+        return self._error(
+            self._run(_WithWeights(rounded), rows), self._run(_WithWeights(ideal), rows)
+        ).item()
+
+    def _hardened(self, model: BlockModel) -> QuantPlan:
+        """A copy of the plan with what was learned; one that gives no finite error if training diverged."""
+        plan = model.plan
+        learned = QuantPlan(dict(plan.groups), plan.tensors, plan.edges, dict(plan.weights))
+        learned.groups.update({group: grid.result() for group, grid in model.grids.items()})
+        for node, layer in model.layers.items():
+            learned.weights[name_of(node)] = settle_bias(node, layer.result(), learned, self._settings)
+        return learned
+
+
+class _WithWeights(Hooks):
+    def __init__(self, weights: dict[ir.Node, tuple[Tensor, Tensor] | None]) -> None:
+        self._weights = weights
+
+    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
+        return self._weights.get(node)
+
+
+def _channel_spread(output: Tensor, layer: ir.Node) -> Tensor:
+    axis = channel_axis(layer)
+    return output.movedim(axis + (axis >= 0), -1).flatten(0, -2).std(0, correction=0)
+
+
+def _shuffled_batches(samples: int, batch_size: int) -> Tensor:
+    return torch.randperm(samples)[: samples - samples % batch_size].view(-1, batch_size)
+
+
+def _undecided_share(model: BlockModel) -> float:
+    layers = [layer for layer in model.layers.values() if isinstance(layer, RoundingLayer)]
+    return float(sum(layer.undecided() for layer in layers)) / sum(layer.latent.numel() for layer in layers)

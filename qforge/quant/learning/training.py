@@ -1,0 +1,193 @@
+"""One optimiser step on one block. Shapes are static and nothing waits for the host, so CUDA can replay it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge.config.schema import QuantConfig
+from qforge.engine.fake_quant import Arithmetic
+from qforge.engine.network import Network, Tensors
+from qforge.quant.blocks import Block
+from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.learning.parameters import Annealing, LearnedGrid, LearnedLayer, RoundingLayer
+from qforge.quant.learning.recipe import Recipe
+from qforge.quant.plan import QuantPlan
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensors
+    targets: Tensors
+    float_inputs: Tensors
+    """For QDrop; empty otherwise."""
+
+
+class BlockModel(FakeQuantized):
+    """The block as it trains: the plan's structure, with learned weights and grids in place of its own."""
+
+    def __init__(
+        self, network: Network, plan: QuantPlan, block: Block, layers: dict[ir.Node, LearnedLayer]
+    ) -> None:
+        super().__init__(network, plan)
+        names = {node.name for node in block.nodes}
+        groups = [plan.tensors[name] for name in block.written if name in plan.tensors]
+        groups += [group for edge, group in plan.edges.items() if edge.node in names]
+        self.block = block
+        self.layers = layers
+        self.grids = {group: LearnedGrid(plan.groups[group], network.device) for group in groups}
+        self.annealing = Annealing(*torch.tensor([2.0, 0.0], device=network.device).unbind())
+        self.arithmetic = Arithmetic()
+        self.drop_probability = 0.0
+
+    def __call__(self, batch: Batch) -> Tensors:
+        inputs = batch.inputs | {
+            name: self._drop(batch.inputs[name], x) for name, x in batch.float_inputs.items()
+        }
+        return self._network.run(self.block.nodes, inputs, batch.targets, self)
+
+    def round(self, group: str, tensor: Tensor) -> Tensor:
+        rounded = self.grids[group].round(tensor, self.arithmetic)
+        return self._drop(rounded, tensor) if self.drop_probability else rounded
+
+    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
+        layer = self.layers.get(node)
+        return layer and layer.weight_and_bias(layer.steps(self.annealing, self.arithmetic))
+
+    def _drop(self, rounded: Tensor, exact: Tensor) -> Tensor:
+        """A fresh mask every time. One draw gives eight elements a byte each: random numbers are slow."""
+        words = torch.empty(math.ceil(rounded.numel() / 8), dtype=torch.int64, device=rounded.device)
+        noise = words.random_(-(2**63), None).view(torch.uint8)
+        dropped = (noise.float() < 256 * self.drop_probability).float()
+        return torch.lerp(
+            rounded, exact, dropped.as_strided(rounded.shape, torch.empty_like(rounded).stride())
+        )
+
+
+class Training:
+    def __init__(
+        self,
+        model: BlockModel,
+        recipe: Recipe,
+        settings: QuantConfig,
+        *,
+        free_groups: set[str],
+        strength: float,
+        error: Callable[[Tensors, Tensors], Tensor],
+        batch_for: Callable[[int], Batch],
+    ) -> None:
+        self.model = model
+        self._error = error
+        self._batch_for = batch_for
+        self._batch = _map_batch(torch.clone, batch_for(0))
+        device = model.annealing.beta.device
+        self._schedule = _schedule(settings, strength).to(device)
+        self._position = torch.zeros(1, dtype=torch.long, device=device)
+        self.losses = torch.zeros(settings.finetune_epochs, device=device)
+
+        groups = [
+            group
+            for group in _parameter_groups(model, recipe, settings, free_groups)
+            if group[0] and group[1]
+        ]
+        self._rates = [(torch.tensor(rate, device=device), rate, decays) for _, rate, decays in groups]
+        self._parameters = [
+            parameter.requires_grad_() for parameters, _, _ in groups for parameter in parameters
+        ]
+        self._initial = [parameter.detach().clone() for parameter in self._parameters]
+        self._optimizer = torch.optim.Adam(
+            [{"params": group[0], "lr": rate[0]} for group, rate in zip(groups, self._rates, strict=True)]
+            or [{"params": []}],
+            eps=1e-16,  # a gradient for one weight in millions is tiny, whatever the loss is worth
+            fused=True,
+            capturable=device.type == "cuda",
+        )
+
+    @property
+    def trains(self) -> bool:
+        return bool(self._parameters)
+
+    def use(self, arithmetic: Arithmetic) -> None:
+        self.model.arithmetic = arithmetic
+
+    def load(self, step: int) -> None:
+        """Copies that step's samples into the tensors that `step` reads."""
+        for fixed, fresh in zip(
+            vars(self._batch).values(), vars(self._batch_for(step)).values(), strict=True
+        ):
+            for name, tensor in fixed.items():
+                tensor.copy_(fresh[name])
+
+    def step(self) -> None:
+        decay, beta, strength = self._schedule.index_select(0, self._position)[0]
+        self.model.annealing.beta.copy_(beta)
+        self.model.annealing.strength.copy_(strength)
+        for rate, peak, decays in self._rates:
+            if decays:
+                torch.mul(decay, peak, out=rate)
+        self._optimizer.zero_grad()
+        loss = self._error(self.model(self._batch), self._batch.targets)
+        loss.backward()
+        self._optimizer.step()
+        self.losses.index_copy_(0, self._position, loss.detach()[None])
+        self._position.add_(1).clamp_(max=len(self.losses) - 1)
+
+    @torch.no_grad()
+    def rewind(self, step: int) -> None:
+        """Forgets all that was learned, in place, and goes to `step` of the schedule."""
+        for parameter, initial in zip(self._parameters, self._initial, strict=True):
+            parameter.copy_(initial)
+        for state in self._optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+        self.losses.zero_()
+        self._position.fill_(step)
+
+    def fingerprint(self) -> list[Tensor]:
+        """The losses so far, and each kind of parameter's averaged gradient."""
+        state = self._optimizer.state
+        averages = [
+            [state[parameter]["exp_avg"].flatten() for parameter in group["params"] if parameter in state]
+            for group in self._optimizer.param_groups
+        ]
+        return [self.losses.clone(), *(torch.cat(parts) for parts in averages if parts)]
+
+
+def _map_batch(change: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    return Batch(*({name: change(x) for name, x in part.items()} for part in vars(batch).values()))
+
+
+def _schedule(settings: QuantConfig, strength: float) -> Tensor:
+    """For each step: the cosine decay of the rates, β, and the regulariser's strength."""
+    constants = settings.finetune
+    done = torch.arange(settings.finetune_epochs) / settings.finetune_epochs
+    annealed = ((done - constants.warmup) / max(1 - constants.warmup, 1e-9)).clamp(min=0)
+    beta = constants.beta_start + (constants.beta_end - constants.beta_start) * annealed
+    return torch.stack([(1 + torch.cos(math.pi * done)) / 2, beta, strength * (done >= constants.warmup)], 1)
+
+
+def _parameter_groups(
+    model: BlockModel, recipe: Recipe, settings: QuantConfig, free_groups: set[str]
+) -> list[tuple[list[Tensor], float, bool]]:
+    """Each kind of parameter, its peak rate, and whether that decays."""
+    constants, layers = settings.finetune, model.layers.values()
+    grids = {
+        group: grid for group, grid in model.grids.items() if recipe.learns_steps and group in free_groups
+    }
+    asymmetric = [grid for group, grid in grids.items() if not model.plan.groups[group].dtype.signed]
+    rounds = all(isinstance(layer, RoundingLayer) for layer in layers)
+    groups = [
+        (
+            [layer.latent for layer in layers],
+            constants.rounding_rate if rounds else constants.weight_rate,
+            not rounds,
+        ),
+        ([layer.log_gain for layer in layers], constants.weight_scale_rate, True),
+        ([layer.bias_shift for layer in layers], constants.bias_rate, True),
+        ([grid.log_gain for grid in grids.values()], constants.step_rate, True),
+        ([grid.offset for grid in asymmetric], constants.offset_rate * recipe.learns_offsets, True),
+    ]
+    return [(parameters, rate * settings.finetune_lr, decays) for parameters, rate, decays in groups]

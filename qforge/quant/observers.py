@@ -1,0 +1,162 @@
+"""Calibration methods: each watches the values of one sharing group go by and names their range."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qforge.config.schema import QuantConfig
+from qforge.errors import UserError, did_you_mean
+from qforge.quant.plan import Grid, IntType
+
+_SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
+
+
+def grid_for(low: float, high: float, dtype: IntType) -> Grid:
+    """The finest grid that holds the range and an exact zero. Signed types are symmetric."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = max(-low, high) / dtype.qmax if dtype.signed else (high - low) / dtype.qmax
+    scale = float(np.float32(max(scale, _SMALLEST_SCALE) if scale else 1 / dtype.qmax))
+    return Grid(dtype, scale, 0 if dtype.signed else min(round(-low / scale), dtype.qmax))
+
+
+class Observer:
+    """Min/max, and the base of every other method: override `update`, `range` or both."""
+
+    def __init__(self, settings: QuantConfig) -> None:
+        self.settings = settings
+        self.low = 0.0
+        self.high = 0.0
+
+    def observe(self, values: Tensor) -> None:
+        flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)
+        if not len(flat):
+            return
+        low, high = torch.stack(torch.aminmax(flat)).tolist()
+        if not math.isfinite(high - low):
+            raise FloatingPointError
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.update(flat)
+
+    def update(self, values: Tensor) -> None:
+        """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
+
+    def range(self, dtype: IntType) -> tuple[float, float]:
+        return self.low, self.high
+
+
+_OBSERVERS: dict[str, type[Observer]] = {"MinMax": Observer}
+_Class = TypeVar("_Class", bound=type[Observer])
+
+
+def register_observer(name: str) -> Callable[[_Class], _Class]:
+    """Class decorator: makes `quant.calibration_method=name` use this observer."""
+
+    def register(observer: _Class) -> _Class:
+        _OBSERVERS[name] = observer
+        return observer
+
+    return register
+
+
+def observer_class(name: str) -> type[Observer]:
+    if name not in _OBSERVERS:
+        raise UserError(f"quant.calibration_method: there is no {name!r}.{did_you_mean(name, _OBSERVERS)}")
+    return _OBSERVERS[name]
+
+
+class HistogramObserver(Observer):
+    """Bins span ± a power of two and grow by merging pairs, so order and batch size do not matter."""
+
+    _EXACT_COUNT = 1 << 24  # `histc` counts in FP32
+
+    def __init__(self, settings: QuantConfig) -> None:
+        super().__init__(settings)
+        self._bins = settings.observer.bins
+        self._reach = 2.0**-60
+        self._counts = torch.zeros(2 * self._bins, dtype=torch.float64)
+
+    def update(self, values: Tensor) -> None:
+        self._counts = self._counts.to(values.device)
+        growth = math.frexp(max(-self.low, self.high) / self._reach)[1]
+        if growth > 0:
+            self._reach *= 2.0**growth
+            merged = self._counts.view(-1, min(2**growth, self._bins)).sum(1)
+            self._counts = torch.nn.functional.pad(merged, (self._bins - len(merged) // 2,) * 2)
+        for part in values.split(self._EXACT_COUNT):
+            self._counts += torch.histc(part, 2 * self._bins, -self._reach, self._reach)
+
+    def range(self, dtype: IntType) -> tuple[float, float]:
+        if 2**dtype.bits > self._bins // 2 or self.low == self.high:  # the grid is finer than the bins
+            return self.low, self.high
+        width = self._reach / self._bins
+        centres = (np.arange(-self._bins, self._bins) + 0.5) * width
+        low, high = self.search(centres, self._counts.cpu().numpy(), dtype)
+        return max(low, self.low), min(high, self.high)
+
+    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
+        raise NotImplementedError
+
+
+@register_observer("Percentile")
+class Percentile(HistogramObserver):
+    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
+        kept = counts.sum() * self.settings.observer.percentile / 100
+        half_bin = (centres[1] - centres[0]) / 2
+        high = centres[np.argmax(counts.cumsum() >= kept)]
+        low = centres[::-1][np.argmax(counts[::-1].cumsum() >= kept)]
+        return float(low - half_bin), float(high + half_bin)
+
+
+@register_observer("MSE")
+class LeastError(HistogramObserver):
+    """Shrinks each end in turn to the least Σ count·|x − Q(x)|^p. Min/max is always a candidate."""
+
+    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
+        constants = self.settings.observer
+        values, weights = (torch.from_numpy(array[counts > 0]).float() for array in (centres, counts))
+        shrinks = np.linspace(1, 0, constants.candidates, endpoint=False).tolist()
+        unit = max(-self.low, self.high)  # errors are raised to a power: keep them near 1
+
+        def best(ranges: list[tuple[float, float]]) -> tuple[float, float]:
+            grids = [grid_for(low, high, dtype) for low, high in ranges]
+            scale, zero = torch.tensor([(grid.scale, grid.zero_point) for grid in grids]).T[..., None]
+            rounded = (values / scale).round().clamp(dtype.qmin - zero, dtype.qmax - zero) * scale
+            return ranges[
+                int(((rounded - values).abs().div(unit).pow(constants.error_power) @ weights).argmin())
+            ]
+
+        low, high = best([(self.low * shrink, self.high * shrink) for shrink in shrinks])
+        if self.low < 0 < self.high and not dtype.signed:
+            low, high = best([(self.low * shrink, high) for shrink in shrinks])
+            low, high = best([(low, self.high * shrink) for shrink in shrinks])
+        return low, high
+
+
+@register_observer("KL")
+class LeastDivergence(HistogramObserver):
+    """The cut of |x| whose pooled histogram diverges least from the clipped one."""
+
+    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
+        width = float(centres[1] - centres[0])
+        magnitudes = np.trim_zeros(counts[self._bins :] + counts[: self._bins][::-1], "b")
+        magnitudes[0] = magnitudes[1:2].sum()  # a Relu's spike at zero is exact on any grid
+
+        def divergence(cut: int) -> float:
+            limit = cut * width
+            step = grid_for(max(self.low, -limit), min(self.high, limit), dtype).scale
+            level = np.rint(centres[self._bins : self._bins + cut] / step).astype(int)
+            clipped = magnitudes[:cut].copy()
+            clipped[-1] += magnitudes[cut:].sum()
+            used = clipped > 0
+            pooled = (np.bincount(level, magnitudes[:cut]) / np.bincount(level, used).clip(1))[level]
+            p, q = (array[used] / max(array[used].sum(), 1) for array in (clipped, pooled))
+            return float(np.sum(p * np.log(p / q.clip(1e-12))))
+
+        fewest = min(2**dtype.bits, len(magnitudes))
+        cuts = np.linspace(len(magnitudes), fewest, self.settings.observer.candidates).astype(int)
+        limit = float(min(cuts, key=divergence) * width)
+        return -limit, limit

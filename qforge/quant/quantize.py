@@ -1,0 +1,38 @@
+"""The order of the methods, from a float network to its plan."""
+
+import tempfile
+from pathlib import Path
+
+from qforge.config.schema import QuantConfig
+from qforge.data import SampleSet
+from qforge.engine.network import Network
+from qforge.graph import name_of
+from qforge.quant.annotate import annotate
+from qforge.quant.layerwise.easy_quant import search_activation_scales
+from qforge.quant.plan import QuantPlan
+from qforge.quant.ranges import calibrate_ranges, unclipped_groups
+from qforge.quant.reconstruct import Reconstruction
+from qforge.quant.scheme import Scheme
+from qforge.quant.weights import round_to_nearest
+
+
+def quantize(
+    network: Network,
+    samples: SampleSet,
+    settings: QuantConfig,
+    scheme: Scheme,
+    seed: int = 0,
+    work_folder: Path | None = None,
+) -> QuantPlan:
+    """Equalisers change the graph, so they run before this. Caches spill into `work_folder`."""
+    annotation = annotate(network.model.graph, settings, scheme)
+    reconstruction = Reconstruction(network, annotation, settings, seed)
+    plan = annotation.plan
+    calibrate_ranges(network, annotation, samples, settings)
+    if settings.enable_easy_quant:
+        fixed = unclipped_groups(network.model.graph, annotation)
+        search_activation_scales(network, plan, samples, fixed, settings.easy_quant, seed)
+    for node, dtype in annotation.weight_types.items():
+        plan.weights[name_of(node)] = round_to_nearest(node, dtype, plan, settings)
+    reconstruction.run(samples, work_folder or Path(tempfile.gettempdir()))
+    return plan

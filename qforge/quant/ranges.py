@@ -1,0 +1,94 @@
+"""Gives every sharing group its scale, from one pass of the float model that caches nothing."""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge import events
+from qforge.config.schema import QuantConfig
+from qforge.data import SampleSet
+from qforge.engine.network import Network, Watch
+from qforge.errors import UserError
+from qforge.graph import attribute, name_of, npu_outputs
+from qforge.quant.annotate import Annotation
+from qforge.quant.observers import Observer, grid_for, observer_class
+from qforge.quant.op_rules import BOUNDED, sole_reader
+
+_MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
+
+
+def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
+    """Groups that keep their min/max range whatever the method: outputs, constants, probabilities, logits."""
+    groups = {annotation.plan.tensors.get(name_of(output), "") for output in npu_outputs(graph)}
+    for group, sources in annotation.sources.items():
+        for value in sources:
+            producer = value.producer()
+            if (
+                value.const_value is not None
+                or (producer and producer.op_type in BOUNDED)
+                or _softmax_of(value)
+            ):
+                groups.add(group)
+    return groups - {""}
+
+
+def calibrate_ranges(
+    network: Network, annotation: Annotation, samples: SampleSet, settings: QuantConfig
+) -> None:
+    observers = network.retrying(lambda: _observe(network, annotation, samples, settings))
+    groups = annotation.plan.groups
+    for group, observer in observers.items():
+        groups[group] = grid_for(*observer.range(groups[group].dtype), groups[group].dtype)
+
+
+@torch.no_grad()
+def _observe(
+    network: Network, annotation: Annotation, samples: SampleSet, settings: QuantConfig
+) -> dict[str, Observer]:
+    method = observer_class(settings.calibration_method)
+    unclipped = unclipped_groups(network.model.graph, annotation)
+    observers = {
+        group: (Observer if group in unclipped else method)(settings) for group in annotation.sources
+    }
+    watching = defaultdict(list)
+    for group, sources in annotation.sources.items():
+        for value in sources:
+            watching[name_of(value)].append((value, observers[group]))
+
+    def see(name: str, tensor: Tensor) -> None:
+        for value, observer in watching.get(name, ()):
+            try:
+                observer.observe(_what_matters(value, tensor, settings.observer.softmax_depth))
+            except FloatingPointError:
+                producer = value.producer()
+                source = f" (from node {producer.name!r})" if producer else ""
+                raise UserError(
+                    f"Tensor {name!r}{source} holds NaN or infinity during calibration, so it has no range."
+                    " Check the data's mean and std, or cut the model before it with output_names."
+                ) from None
+
+    for name, [(value, _), *_] in watching.items():
+        if value.const_value is not None:
+            see(name, network.constant(value))
+    with events.progress("Calibrating", len(samples)) as advance:
+        for batch in network.batches(samples):
+            network.forward(batch, Watch(see), keep=())
+            advance(len(next(iter(batch.values()))))
+    return observers
+
+
+def _softmax_of(value: ir.Value) -> ir.Node | None:
+    reader = sole_reader(value)
+    return reader if reader and reader.op_type == "Softmax" and value.const_value is None else None
+
+
+def _what_matters(value: ir.Value, tensor: Tensor, depth: float) -> Tensor:
+    """Softmax sends whatever lies far below its row's largest to zero, so masks may simply saturate."""
+    softmax = _softmax_of(value)
+    if softmax is None:
+        return tensor
+    axis = attribute(softmax, "axis", -1)
+    largest = tensor.amax(axis + (axis >= 0), keepdim=True)
+    return torch.where(largest < _MASKED, 0.0, tensor.maximum(largest - depth))

@@ -1,0 +1,131 @@
+"""Walks the network block by block: solve each layer, learn the block, move the streams on."""
+
+import math
+from pathlib import Path
+
+import onnx_ir as ir
+from torch import Tensor
+
+from qforge import events
+from qforge.config.schema import QuantConfig
+from qforge.data import SampleSet
+from qforge.engine.cache import Storage
+from qforge.engine.network import Network, Tensors
+from qforge.graph import name_of
+from qforge.quant.annotate import Annotation
+from qforge.quant.blocks import Block, find_blocks
+from qforge.quant.layerwise.easy_quant import EasyQuantWeights
+from qforge.quant.layerwise.fit import LayerFitter
+from qforge.quant.layerwise.method import BiasCorrection, LayerMethod, method_class
+from qforge.quant.layerwise.solver import Solver
+from qforge.quant.learning.fisher import channel_importance
+from qforge.quant.learning.loop import BlockLearner, BlockTask
+from qforge.quant.learning.recipe import chosen_recipes
+from qforge.quant.ranges import unclipped_groups
+from qforge.quant.seeds import seeded
+from qforge.quant.streams import Cut, Streams
+from qforge.quant.weights import settle_bias
+
+
+def layer_methods(settings: QuantConfig, learns: bool) -> list[LayerMethod]:
+    switches: dict[type[LayerMethod], bool] = {
+        EasyQuantWeights: settings.enable_easy_quant,
+        Solver: settings.enable_solver or (learns and settings.init == "solve"),
+        BiasCorrection: settings.enable_bias_correction,
+    }
+    chosen = [method for method, enabled in switches.items() if enabled]
+    return [method(settings) for method in (*chosen, *map(method_class, settings.extra_methods))]
+
+
+class Reconstruction:
+    def __init__(self, network: Network, annotation: Annotation, settings: QuantConfig, seed: int) -> None:
+        self._network = network
+        self._annotation = annotation
+        self._settings = settings
+        self._seed = seed
+        recipes = chosen_recipes(settings)
+        self._methods = layer_methods(settings, learns=bool(recipes))
+        self._recipes = recipes if settings.finetune_epochs else []
+        self._unclipped = unclipped_groups(network.model.graph, annotation)
+
+    def run(self, samples: SampleSet, work_folder: Path) -> None:
+        """Improves the plan in place. With no method to run it touches neither the samples nor the disk."""
+        network, settings = self._network, self._settings
+        blocks = find_blocks(network.nodes, network.outputs, settings.finetune_block_size)
+        while blocks and not self._quantized_layers(blocks[-1]):
+            blocks.pop()
+        if not (blocks and (self._methods or self._recipes)):
+            return
+        storage = Storage(network.device, int(settings.memory_budget_gb * 1e9 / 2), work_folder)
+        self._streams = Streams(network, self._annotation.plan, storage, len(samples))
+        # The solver must not see the samples that judge what is learned: it would look too good on them.
+        held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
+        self._training = len(samples) - held_out * bool(self._recipes)
+        self._fitter = LayerFitter(self._streams, self._methods, settings, self._seed, self._training)
+        self._importance: Tensors = {}
+        if self._recipes and settings.finetune.fisher:
+            with seeded(self._seed, "Fisher"):
+                outputs = [name for block in blocks for name in block.outputs]
+                self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
+
+        cut = network.retrying(lambda: self._streams.start(samples))
+        with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:
+            for block in (
+                blocks if self._recipes else [piece for block in blocks for piece in block.by_layer()]
+            ):
+                cut = self._cross(block, cut)
+                advance(len(self._quantized_layers(block)))
+        plan = self._annotation.plan
+        for node in self._annotation.weight_types:  # an earlier block may have moved a layer's input scale
+            plan.weights[name_of(node)] = settle_bias(node, plan.weights[name_of(node)], plan, settings)
+
+    def _cross(self, block: Block, before: Cut) -> Cut:
+        streams, retrying = self._streams, self._network.retrying
+        ideals = {node: self._network.layer_parameters(node)[0] for node in self._quantized_layers(block)}
+        learns = bool(self._recipes and ideals)
+        if self._methods and ideals:
+            after = before
+            *leading, last = block.by_layer()
+            for piece in leading:
+                after = self._cross_layer(piece, after, ideals)
+            after = self._cross_layer(last, after, ideals, quantized=not learns)
+            if not learns:
+                return after
+            targets = after.float
+        else:
+            targets = retrying(lambda: streams.advance_float(block, before.float))
+        if learns:
+            task = BlockTask(block, before, targets, ideals, self._free_groups(block), self._importance)
+            for recipe in self._recipes:
+                BlockLearner(streams, task, self._settings, self._seed, self._training).learn(recipe)
+        return Cut(targets, retrying(lambda: streams.advance_quantized(block, before.quantized)))
+
+    def _cross_layer(
+        self, piece: Block, cut: Cut, ideals: dict[ir.Node, Tensor], quantized: bool = True
+    ) -> Cut:
+        streams, retrying = self._streams, self._network.retrying
+        if piece.nodes[0] in ideals:
+            floats, ideals[piece.nodes[0]] = retrying(lambda: self._fitter.fit(piece, cut))
+        else:
+            floats = retrying(lambda: streams.advance_float(piece, cut.float))
+        return Cut(
+            floats, retrying(lambda: streams.advance_quantized(piece, cut.quantized)) if quantized else {}
+        )
+
+    def _quantized_layers(self, block: Block) -> list[ir.Node]:
+        return [node for node in block.layers if node in self._annotation.weight_types]
+
+    def _free_groups(self, block: Block) -> set[str]:
+        """A grid may learn only in the block that sees all the values it must hold."""
+        plan, names, written = self._annotation.plan, {node.name for node in block.nodes}, set(block.written)
+        free = {
+            group
+            for group, sources in self._annotation.sources.items()
+            if all(name_of(source) in written for source in sources) and group in plan.tensors.values()
+        }
+        requantized = {group for edge, group in plan.edges.items() if edge.node in names}
+        requantized -= {
+            *plan.tensors.values(),
+            *(g for edge, g in plan.edges.items() if edge.node not in names),
+        }
+        return (free | requantized) - self._unclipped
