@@ -1,0 +1,95 @@
+"""Softmax and the normalizations: a statistic of each row, then one rounding division by it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from qforge.lowering.fixed_point import Accumulator, Result, Term, centred, peak_of, real
+from qforge.lowering.ops.reductions import count_of
+from qforge.lowering.primitives import Value, apply, cast, constant, equal, lookup, reduce, view, where
+from qforge.lowering.rules import Method, Site, rule
+
+_EXP_ONE = 1 << 30  # exp(0) in Softmax's table
+_SQUARES_BITS = 61
+
+
+@rule("Softmax", Method.INTEGER)
+def softmax(site: Site) -> Result:
+    x, axis = site[0], site.attribute("axis", -1)
+    largest = reduce("max", x, [axis])
+    if x.grid is None:
+        powers = apply("exp", x - largest)
+        return powers / reduce("add", powers, [axis])
+    gaps = constant(np.arange(1 << x.grid.dtype.bits), np.float32)
+    table = cast(apply("round", apply("exp", gaps * -x.grid.scale) * _EXP_ONE), np.int32)
+    powers = lookup(cast(largest, np.int32) - cast(x, np.int32), table, first=0)
+    total = reduce("add", powers, [axis], np.int64)
+    return Accumulator([Term(powers, 1.0, _EXP_ONE)], divisor=total, divisor_peak=x.shape[axis] * _EXP_ONE)
+
+
+@rule("LogSoftmax", Method.FLOAT)
+def log_softmax(site: Site) -> Result:
+    x, axes = site.real(0), [site.attribute("axis", -1)]
+    x = x - reduce("max", x, axes)
+    return x - apply("log", reduce("add", apply("exp", x), axes))
+
+
+@rule("LpNormalization", Method.FLOAT)
+def lp_normalization(site: Site) -> Result:
+    x, axes = site.real(0), [site.attribute("axis", -1)]
+    if site.attribute("p", 2) == 1:
+        length = reduce("add", apply("abs", x), axes)
+    else:
+        length = apply("sqrt", reduce("add", x * x, axes))
+    return where(equal(length, 0), 0, x / length)
+
+
+@rule("LayerNormalization RMSNormalization", Method.INTEGER, "no Mean or InvStdDev output")
+def layer_normalization(site: Site) -> Result:
+    x = site[0]
+    axes = range(site.attribute("axis", -1) % x.rank, x.rank)
+    shift = site.real(2) if site.has(2) else constant(0, np.float32)
+    centre = site.node.op_type == "LayerNormalization"
+    return _normalize(x, axes, site.real(1), shift, site.attribute("epsilon", 1e-5), centre)
+
+
+@rule("GroupNormalization InstanceNormalization", Method.INTEGER)
+def group_normalization(site: Site) -> Result:
+    batch, channels, *image = site.shape
+    groups = site.attribute("num_groups", channels)
+    x = view(site[0], (batch, groups, channels // groups, math.prod(image)))
+    gain, shift = (view(site.real(index), (groups, channels // groups, 1)) for index in (1, 2))
+    return _normalize(x, (2, 3), gain, shift, site.attribute("epsilon", 1e-5), centre=True)
+
+
+def _normalize(
+    x: Value, axes: Sequence[int], gain: Value, shift: Value, epsilon: float, centre: bool
+) -> Result:
+    """gain · (x − mean) / √(variance + epsilon) + shift"""
+    count = count_of(x, axes)
+    if x.grid is not None and gain.data is not None and shift.data is not None:
+        # With sums in place of means, deviations are `count` times too large, and whole.
+        peak = count * peak_of(x)
+        floor = epsilon * (count / float(x.grid.scale)) ** 2
+        spare_bits = math.floor((_SQUARES_BITS - math.log2(peak**2 + floor)) / 2)
+        if spare_bits >= 0:  # else the sum of squares could overflow
+            steps = centred(x, 2 * peak * peak_of(x))
+            squares = reduce("add", steps * steps, axes, np.int64) * count
+            deviations = steps * count
+            if centre:
+                total = reduce("add", steps, axes)
+                deviations = deviations - total
+                squares = squares - cast(total, np.int64) * cast(total, np.int64)
+            spread = apply("sqrt", squares * 4**spare_bits + max(1, round(floor * 4**spare_bits)))
+            spread_peak = 2 ** (_SQUARES_BITS / 2)
+            terms = [
+                Term(deviations, gain.data.astype(np.float64) * 2**spare_bits, 2 * peak),
+                Term(spread, shift.data, spread_peak),
+            ]
+            return Accumulator(terms, divisor=spread, divisor_peak=spread_peak)
+
+    x = real(x)
+    if centre:
+        x = x - reduce("add", x, axes) / count
+    return x / apply("sqrt", reduce("add", x * x, axes) / count + epsilon) * gain + shift

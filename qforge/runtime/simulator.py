@@ -1,0 +1,97 @@
+"""Running a program in NumPy. Processors are not applied here: feeds are the float model's own."""
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from qforge.errors import UserError, did_you_mean
+from qforge.graph import Sample, TensorSpec
+from qforge.runtime.kernels import execute
+from qforge.runtime.program import Op, Program
+
+
+def run(program: Program, feeds: Sample, keep: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """The model's outputs and the tensors named in `keep`, all as values: codes are dequantized."""
+    known = {}
+    for port in program.inputs:
+        assert port.tensor is not None
+        known[port.tensor] = _checked_feed(port.spec, feeds)
+    outputs = {port.spec.name: port.tensor for port in program.outputs if port.tensor is not None}
+    host_inputs = program.host.inputs if program.host else {}
+    stored = compute(program, [*keep, *outputs.values(), *host_inputs.values()], known)
+
+    results = {name: program.tensors[name].values_of(stored[name]) for name in keep}
+    results |= {name: stored[tensor] for name, tensor in outputs.items()}
+    if program.host:
+        names = [port.spec.name for port in program.outputs if port.tensor is None]
+        host_feeds = {name: stored[tensor] for name, tensor in host_inputs.items()}
+        results |= zip(names, _host_session(program.host.model).run(names, host_feeds), strict=True)
+    return results
+
+
+def compute(
+    program: Program, wanted: Collection[str], known: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The `wanted` tensors as they are stored, by running only the ops between them and the `known` ones."""
+    ops = _ops_needed(program, wanted, known)
+    last_reader = {name: op for op in ops for name in op.inputs}
+    kept = set(wanted)
+    arrays = {**program.constants, **known}
+    for op in ops:
+        inputs = [arrays[name] for name in op.inputs]
+        try:
+            arrays[op.output] = execute(op.kind, program.tensors[op.output], inputs, op.attributes)
+        except UserError as error:
+            raise UserError(f"Node {op.node!r} cannot run on this input: {error}.") from None
+        for name in set(op.inputs) - kept:
+            if last_reader[name] is op:
+                del arrays[name]
+    return {name: arrays[name] for name in wanted}
+
+
+def run_layer(program: Program, output: str, known: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Recomputes one tensor from the nearest `known` ones before it, such as another runtime's codes."""
+    return compute(program, [output], {name: array for name, array in known.items() if name != output})[
+        output
+    ]
+
+
+def _ops_needed(program: Program, wanted: Collection[str], known: Collection[str]) -> list[Op]:
+    positions: set[int] = set()
+    pending = list(wanted)
+    while pending:
+        name = pending.pop()
+        if name in known or name in program.constants:
+            continue
+        if name not in program.tensors:
+            raise UserError(f"The program has no tensor {name!r}.{did_you_mean(name, program.layer_outputs)}")
+        if name not in program.producers:
+            raise UserError(f"The input {name!r} is needed but was not given.")
+        if (position := program.producers[name]) not in positions:
+            positions.add(position)
+            pending += program.ops[position].inputs
+    return [program.ops[position] for position in sorted(positions)]
+
+
+def _checked_feed(spec: TensorSpec, feeds: Sample) -> np.ndarray:
+    if spec.name not in feeds:
+        raise UserError(f"The input {spec.name!r} was not given.")
+    feed = np.asarray(feeds[spec.name])
+    if (feed.shape, feed.dtype) != (spec.shape, spec.dtype):
+        raise UserError(
+            f"The input {spec.name!r} must be {spec.dtype} {list(spec.shape)}, "
+            f"not {feed.dtype} {list(feed.shape)}."
+        )
+    return feed
+
+
+@lru_cache(maxsize=4)
+def _host_session(model: bytes) -> Any:
+    import onnxruntime  # most programs have no host part, and start faster without it
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
