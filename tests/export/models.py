@@ -5,8 +5,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from qforge.config.schema import QuantConfig
 from qforge.graph import input_specs
+from qforge.quant.annotate import annotate
 from qforge.quant.plan import Grid, IntType, LayerWeights
+from qforge.quant.weights import round_to_nearest
+from qforge.targets.axera.chips import CHIPS
 
 U8, S8, U16 = IntType(8, False), IntType(8, True), IntType(16, False)
 NARROW_S8 = IntType(8, True, narrow=True)
@@ -61,11 +65,6 @@ def random_layer(shape, channels, rng, dtype=NARROW_S8, axis=0, per_channel=True
 
 def plan_for(model, scheme=None, **settings):
     """The quantizer's own placement and weights, with every activation spanning about -8..8."""
-    from qforge.config.schema import QuantConfig
-    from qforge.quant.annotate import annotate
-    from qforge.quant.weights import round_to_nearest
-    from qforge.targets.axera.chips import CHIPS
-
     config = QuantConfig(**settings)
     annotation = annotate(model.graph, config, scheme or CHIPS["AX650"].scheme)
     plan = annotation.plan
@@ -76,3 +75,50 @@ def plan_for(model, scheme=None, **settings):
     for node, dtype in annotation.weight_types.items():
         plan.weights[node.name] = round_to_nearest(node, dtype, plan, config)
     return plan
+
+
+def detector():
+    """YOLO11 in small: SiLU, a split block, attention, upsampling, DFL, and boxes joined with scores."""
+    return as_written(
+        """g (float[1,3,8,8] image) => (float[1,6,64] found) {
+            c1 = Conv <pads = [1, 1, 1, 1]> (image, w1, b1)  g1 = Sigmoid(c1)  fine = Mul(c1, g1)
+            left, right = Split <axis = 1, num_outputs = 2> (fine)
+            c2 = Conv(right, w2, b2)  r2 = Relu(c2)  s2 = Add(r2, right)
+            joined = Concat <axis = 1> (left, s2)
+            coarse = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (joined)
+            qkv = Conv(coarse, w3)  heads = Reshape(qkv, head_shape)
+            q, k, v = Split <axis = 2, num_outputs = 3> (heads)
+            qt = Transpose <perm = [0, 1, 3, 2]> (q)  logits = MatMul(qt, k)  scaled = Mul(logits, half)
+            weights = Softmax(scaled)  wt = Transpose <perm = [0, 1, 3, 2]> (weights)
+            mixed = MatMul(v, wt)  attended = Reshape(mixed, map_shape)  s3 = Add(attended, coarse)
+            up = Resize <coordinate_transformation_mode = "asymmetric",
+                         nearest_mode = "floor"> (s3, "", twice)
+            neck = Concat <axis = 1> (up, joined)
+            box_map = Conv(neck, w4)  bins = Reshape(box_map, bin_shape)
+            bt = Transpose <perm = [0, 2, 1, 3]> (bins)  p = Softmax <axis = 1> (bt)
+            dfl = Conv(p, steps)  sides = Reshape(dfl, side_shape)
+            shifted = Sub(anchors, sides)  boxes = Mul(shifted, stride)
+            class_map = Conv(neck, w5)  classes = Reshape(class_map, class_shape)  scores = Sigmoid(classes)
+            [join] found = Concat <axis = 1> (boxes, scores)
+        }""",
+        w1=(4, 3, 3, 3), b1=(4,), w2=(2, 2, 1, 1), b2=(2,), w3=(12, 4, 1, 1), w4=(12, 8, 1, 1),
+        head_shape=[1, 2, 6, 16], half=0.5, map_shape=[1, 4, 4, 4], twice=[1.0, 1, 2, 2],
+        steps=np.arange(3.0).reshape(1, 3, 1, 1), side_shape=[1, 4, 64], anchors=(1, 4, 64), stride=2.0,
+        bin_shape=[1, 4, 3, 64], w5=(2, 8, 1, 1), class_shape=[1, 2, 64],
+    )  # fmt: skip
+
+
+def classifier():
+    """Each kind of layer, a Relu6, a residual sum, and a norm."""
+    return as_written(
+        """g (float[1,3,6,6] x) => (float[1,4] y) {
+            c1 = Conv(x, w1, b1)  r1 = Clip(c1, nought, six)
+            c2 = Conv <group = 4, pads = [1, 1, 1, 1]> (r1, w2, b2)  s = Add(c2, r1)  r2 = Relu(s)
+            c3 = ConvTranspose(r2, w3, b3)  pooled = MaxPool <kernel_shape = [2, 2]> (c3)
+            rows = Reshape(pooled, row_shape)  p = MatMul(rows, w4)  f = Add(p, b4)
+            n = LayerNormalization(f, scale)  m = Mul(n, factor)  flat = Flatten(m)
+            y = Gemm <transB = 1> (flat, w5, b5)
+        }""",
+        w1=(4, 3, 3, 3), b1=(4,), nought=0.0, six=6.0, w2=(4, 1, 3, 3), b2=(4,), w3=(4, 4, 2, 2), b3=(4,),
+        row_shape=[1, 4, 16], w4=(16, 5), b4=(5,), scale=(5,), factor=(4, 1), w5=(4, 20), b5=(4,),
+    )  # fmt: skip

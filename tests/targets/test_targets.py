@@ -1,7 +1,7 @@
 import pytest
 
 from qforge import targets
-from qforge.config.schema import BuildConfig, HardwareType, NPUMode
+from qforge.config.schema import BuildConfig, HardwareType
 from qforge.errors import UserError
 from qforge.graph import npu_outputs, on_cpu
 from qforge.quant.scheme import Scheme
@@ -29,11 +29,6 @@ def test_a_borrowed_description_says_so(heard):
     assert not heard.notes
     target_for("AX620L")
     assert "those of AX615" in heard.notes[0]
-
-
-def test_a_mode_that_the_chip_lacks_warns_and_names_the_one_used(heard):
-    assert target_for("AX620E", npu_mode=NPUMode.NPU3).npu_mode == "NPU2"
-    assert heard.warnings == ["npu_mode: AX620E has no NPU3; using NPU2."]
 
 
 def test_generic_has_no_limits_and_writes_nothing(tmp_path):

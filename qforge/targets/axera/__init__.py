@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qforge import events
-from qforge.config.schema import BuildConfig, NPUMode
+from qforge.config.schema import BuildConfig
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.handoff import write_handoff
 from qforge.targets.axera.limits import limits_of
@@ -15,9 +15,6 @@ class AxeraTarget(Target):
     def __init__(self, config: BuildConfig) -> None:
         self.chip = chip = CHIPS[config.target_hardware.upper()]
         super().__init__(chip.scheme, limits_of(chip))
-        self.npu_mode = NPUMode(max(mode for mode in chip.npu_modes if mode <= config.npu_mode))
-        if self.npu_mode != config.npu_mode:
-            events.warn(f"npu_mode: {chip.name} has no {config.npu_mode}; using {self.npu_mode}.")
         if chip.borrowed_from:
             events.note(f"Axera lists no operators for {chip.name}; those of {chip.borrowed_from} stand in.")
 
@@ -27,5 +24,5 @@ class AxeraTarget(Target):
                 f"Axera does not say whether Pulsar2 imports Q/DQ models for {self.chip.name}. "
                 "If it refuses, use axera/build.float.sh."
             )
-        config = replace(build.config, target_hardware=self.chip.name, npu_mode=self.npu_mode)
+        config = replace(build.config, target_hardware=self.chip.name)
         write_handoff(replace(build, config=config), folder / "axera")

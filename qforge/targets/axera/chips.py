@@ -34,7 +34,6 @@ FLOAT_OPS = _names("Add Concat Div Gelu LeakyRelu Mul Relu Sigmoid Softmax Sub")
 class Chip:
     name: str
     ops: frozenset[str]
-    npu_modes: tuple[str, ...]
     imports_qdq: bool = False
     """Whether Axera documents or uses `model_type: QuantONNX` for it."""
     depth_to_space_modes: tuple[str, ...] = ("DCR",)
@@ -57,13 +56,13 @@ class Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("AX650", _EXTENDED, ("NPU1", "NPU2", "NPU3"), imports_qdq=True),
-        Chip("M76H", _EXTENDED, ("NPU1", "NPU2", "NPU3"), imports_qdq=True),
-        Chip("AX620E", _CORE, ("NPU1", "NPU2"), imports_qdq=True),
-        Chip("M57", _FULL, ("NPU1",), depth_to_space_modes=("DCR", "CRD")),
-        Chip("AX637", _FULL, ("NPU1",)),
-        Chip("AX615", _SMALLEST, ("NPU1", "NPU2")),
-        Chip("AX620L", _SMALLEST, ("NPU1", "NPU2"), borrowed_from="AX615"),
-        Chip("AX8860", _EXTENDED, ("NPU1", "NPU2", "NPU4"), borrowed_from="AX650"),
+        Chip("AX650", _EXTENDED, imports_qdq=True),
+        Chip("M76H", _EXTENDED, imports_qdq=True),
+        Chip("AX620E", _CORE, imports_qdq=True),
+        Chip("M57", _FULL, depth_to_space_modes=("DCR", "CRD")),
+        Chip("AX637", _FULL),
+        Chip("AX615", _SMALLEST),
+        Chip("AX620L", _SMALLEST, borrowed_from="AX615"),
+        Chip("AX8860", _EXTENDED, borrowed_from="AX650"),
     )
 }

@@ -23,7 +23,9 @@ from qforge.graph import TensorSpec, input_specs, name_of
 
 OUTPUT_FOLDER = "build"
 SAMPLE_FOLDER = "check_inputs"
-_EXACT_CHECK = 2  # what Axera's own Q/DQ recipes ask of the compiler
+# Both as in Axera's own Q/DQ recipes.
+_EXACT_CHECK = 2
+_IMPORT_SETTINGS = {"calibration_method": "MinMax", "conv_bias_data_type": "FP32"}
 
 
 def pulsar2_config(
@@ -67,9 +69,6 @@ def pulsar2_config(
         "custom_ops": config.custom_ops,
     }
     return {key: value for key, value in settings.items() if value != []}
-
-
-_IMPORT_SETTINGS = {"calibration_method": "MinMax", "conv_bias_data_type": "FP32"}
 
 
 def _calibration_settings(config: BuildConfig) -> dict[str, str]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, constant_of, input_at, shape_of
+from qforge.graph import attribute, constant_of, shape_of
 from qforge.targets.rewrites.writer import Rewrite, Writer, operand
 
 
@@ -24,16 +24,9 @@ def _tile(op: Writer, node: ir.Node) -> ir.Value:
 
 def _pad(op: Writer, node: ir.Node) -> ir.Value | None:
     x, pads, mode = operand(node), constant_of(operand(node, 1)), attribute(node, "mode", "constant")
-    rank, given = len(shape_of(x)), input_at(node, 3)
-    axes = np.arange(rank) if given is None else constant_of(given)
-    if pads is None or axes is None:
+    if pads is None or not pads.any() or mode == "constant":
         return None
-    margins = np.zeros((2, rank), np.int64)
-    margins[:, axes] = pads.reshape(2, -1)
-    if mode == "constant" or not margins.any():
-        fill = [value for value in node.inputs[2:3] if value is not None]
-        return op("Pad", x, margins.reshape(-1), *fill)
-    for axis, (begin, end) in enumerate(margins.T):
+    for axis, (begin, end) in enumerate(pads.reshape(2, -1).T):
         if begin or end:
             kept = np.arange(max(-begin, 0), shape_of(x)[axis] - max(-end, 0))
             x = op("Gather", x, np.pad(kept, (max(begin, 0), max(end, 0)), mode), axis=axis)

@@ -31,7 +31,8 @@ CONSTANTS = {
 
 
 def pair(source, result, parameters="s, u8"):
-    return f"{result}_q = QuantizeLinear({source}, {parameters}) {result} = DequantizeLinear({result}_q, {parameters}) "
+    codes = f"{result}_q = QuantizeLinear({source}, {parameters})"
+    return f"{codes} {result} = DequantizeLinear({result}_q, {parameters}) "
 
 
 X, SIGNED_X, Y = pair("x", "a"), pair("x", "a", "s, s8"), pair("b", "y")
