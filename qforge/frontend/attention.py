@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, apply_rules, made_by, rule
-from qforge.graph import constant_of, name_of
+from qforge.graph import constant_of, name_of, shape_of
 
 MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
@@ -68,12 +68,18 @@ def make_masks_finite(model: ir.Model) -> None:
 
 @rule("Where")
 def remove_nan_guard(node: ir.Node, edit: Edit) -> Replacement:
-    """Where(IsNaN(p), 0, p), which torch puts after a Softmax for rows masked with -inf throughout."""
+    """Where(test, 0, p), which zeroes the rows that were masked with -inf throughout.
+
+    Torch tests for NaN in p; the standard's Attention, for a row maximum of -inf.
+    """
     condition, _, probabilities = node.inputs
-    test = made_by(condition, "IsNaN")
-    if test and test.inputs[0] is probabilities and made_by(probabilities, "Softmax"):
-        return probabilities
-    return None
+    if not made_by(probabilities, "Softmax") or not (test := made_by(condition, "IsNaN", "Equal")):
+        return None
+    if test.op_type == "IsNaN":
+        return probabilities if test.inputs[0] is probabilities else None
+    bound = constant_of(test.inputs[1])
+    is_guard = made_by(test.inputs[0], "ReduceMax") and bound is not None and np.isneginf(bound).all()
+    return probabilities if is_guard and shape_of(probabilities) == shape_of(node.outputs[0]) else None
 
 
 @rule(*_MASK_PATH)

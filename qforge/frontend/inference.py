@@ -1,5 +1,6 @@
 """Types and shapes, a node at a time, so that each node sees the constants folded before it."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -83,6 +84,8 @@ def infer_outputs(node: ir.Node) -> None:
                 raise _misfit(node, f"its output would have the shape {value.shape}")
     if node.op_type == "Resize":
         _round_as_runtimes_do(node)
+    elif node.op_type == "Reshape":
+        _check_element_count(node)
 
 
 def type_proto(value: ir.Value) -> onnx.TypeProto:
@@ -114,6 +117,13 @@ def _round_as_runtimes_do(resize: ir.Node) -> None:
         sizes = np.array(shape_of(x), np.float32)
         sizes[list(attribute(resize, "axes", range(len(sizes))))] *= scales
         y.shape = ir.Shape([int(size) for size in sizes])
+
+
+def _check_element_count(reshape: ir.Node) -> None:
+    """ONNX's inference does not, and this is where a model with its input size baked in breaks."""
+    x, y = values_read(reshape)[0], reshape.outputs[0]
+    if is_static(x) and is_static(y) and math.prod(shape_of(x)) != math.prod(shape_of(y)):
+        raise _misfit(reshape, f"the target shape {y.shape} has another number of elements")
 
 
 def _may_decide_a_shape(tensor: ir.TensorProtocol) -> bool:

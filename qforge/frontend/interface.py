@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from qforge.errors import UserError, did_you_mean
 from qforge.frontend.inference import forget_shapes, is_known
+from qforge.frontend.origins import original_names
 from qforge.frontend.rewriting import remove_dead_code
 from qforge.graph import name_of
 
@@ -51,13 +52,28 @@ def cut_at(graph: ir.Graph, output_names: Sequence[str]) -> None:
     tensors = tensors_by_name(graph)
     for name in output_names:
         if name not in tensors:
-            outputs = [name_of(value) for node in graph if node.name == name for value in node.outputs]
+            outputs = [
+                name_of(value) for node in graph if name in original_names(node) for value in node.outputs
+            ]
             hint = (
-                f" It is a node, whose output is {outputs[0]!r}." if outputs else did_you_mean(name, tensors)
+                f" It is a node, whose output is {outputs[-1]!r}." if outputs else did_you_mean(name, tensors)
             )
             raise UserError(f"output_names: no node of the model produces a tensor {name!r}.{hint}")
     graph.outputs[:] = [tensors[name] for name in dict.fromkeys(output_names)]
     remove_dead_code(graph)
+
+
+def prepare_cut(graph: ir.Graph, output_names: Sequence[str]) -> None:
+    """Cuts before rewriting, which spares us a tail that we may not be able to read.
+
+    If a name is one that only rewriting creates, it just keeps the others from being fused away.
+    """
+    tensors = tensors_by_name(graph)
+    present = [name for name in output_names if name in tensors]
+    if len(present) == len(output_names):
+        cut_at(graph, output_names)
+    else:
+        graph.outputs[:] = list(dict.fromkeys([*graph.outputs, *(tensors[name] for name in present)]))
 
 
 def _is_fixed(size: int | ir.SymbolicDim) -> bool:

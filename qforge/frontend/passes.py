@@ -13,7 +13,7 @@ from qforge.frontend.attention import make_masks_finite
 from qforge.frontend.fused_ops import define_fused_ops
 from qforge.frontend.host_tail import split_off_host_tail
 from qforge.frontend.inference import forget_shapes
-from qforge.frontend.interface import cut_at, fix_input_shapes, tensors_by_name
+from qforge.frontend.interface import cut_at, fix_input_shapes, prepare_cut
 from qforge.frontend.loading import read_model
 from qforge.frontend.precision import compute_in_fp32
 from qforge.frontend.processors import patch_nodes, replace_constants
@@ -81,9 +81,8 @@ def _as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
     replace_constants(graph, config.const_processors)
     fix_input_shapes(graph, parse_input_shapes(config.input_shapes))
     patch_nodes(model, config.op_processors, "op_processors")
-    # Cutting first spares us a tail that we cannot read. Names that only rewriting creates must wait.
-    if config.output_names and set(config.output_names) <= tensors_by_name(graph).keys():
-        cut_at(graph, config.output_names)
+    if config.output_names:
+        prepare_cut(graph, config.output_names)
     remove_dead_code(graph)
     if config.model_type == ModelType.ONNX:
         verification.refuse_quantized_nodes(graph)

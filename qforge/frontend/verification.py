@@ -17,6 +17,7 @@ from qforge.graph import Sample, constant_of, input_specs, name_of
 _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the original rounds; we do not
 _FP32_TOLERANCE = 2e-3
 _NOISE_FLOOR = 1e-5
+_MASKED = 1e30
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _SELECTIONS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique")
@@ -124,7 +125,7 @@ def _random_sample(model: ir.Model, seed: int) -> Sample:
 def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     if expected.shape != actual.shape:
         return np.inf
-    finite = np.isfinite(expected)
+    finite = np.abs(expected.astype(np.float64)) < _MASKED  # one runtime's -inf is another's lowest float
     expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
     if not np.isfinite(actual).all():
         return np.inf

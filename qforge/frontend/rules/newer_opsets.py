@@ -46,6 +46,14 @@ def expand_shifted_log_or_exp(node: ir.Node, edit: Edit) -> Replacement:
     return edit.op("Sub", edit.op("Exp", x), one)
 
 
+@rule("GatherND", "ScatterND", any_shape=True)
+def widen_indices(node: ir.Node, edit: Edit) -> Replacement:
+    data, indices, *updates = node.inputs
+    if indices is None or indices.dtype != ir.DataType.INT32 or attribute(node, "reduction") == "mean":
+        return None
+    return edit.copy(node, [data, edit.op("Cast", indices, to=int(ir.DataType.INT64)), *updates])
+
+
 @rule(any_shape=True)
 def lower_to_our_opset(node: ir.Node, edit: Edit) -> Replacement:
     """Drops new attributes left at their defaults; else inlines the op's definition in the standard."""
@@ -60,7 +68,8 @@ def lower_to_our_opset(node: ir.Node, edit: Edit) -> Replacement:
         added = [
             name for name in node.attributes if name in theirs.attributes.keys() - ours.attributes.keys()
         ]
-        if all(_is_default(node, theirs, name) for name in added) and len(node.inputs) <= ours.max_input:
+        defaults_only = all(_is_default(node, theirs, name) for name in added)
+        if defaults_only and len(node.inputs) <= ours.max_input and not _has_new_behaviour(node, ours):
             return edit.copy(node, **dict.fromkeys(added)) if added else None
     if definition := _definition(node, theirs):
         return _inline(definition, node, theirs, edit)
@@ -69,6 +78,26 @@ def lower_to_our_opset(node: ir.Node, edit: Edit) -> Replacement:
             f"Node {describe(node)} uses a feature of opset {node.version} that opset {OPSET} lacks."
         )
     return None
+
+
+def _has_new_behaviour(node: ir.Node, ours: OpSchema) -> bool:
+    """What later opsets allow or changed, without a new attribute or input to show for it."""
+    for formal, value in zip(ours.inputs, node.inputs, strict=False):
+        dtype = value.dtype if value is not None and isinstance(value.type, ir.TensorType) else None
+        if dtype is not None and f"tensor({dtype.name.lower()})" not in formal.types:
+            return True
+    match node.op_type:
+        case "Gemm":
+            return any(
+                value and value.shape is not None and len(value.shape) != 2 for value in node.inputs[:2]
+            )
+        case "ScatterElements" | "ScatterND":
+            return attribute(node, "reduction") == "mean"
+        case "Mod":
+            return node.outputs[0].dtype == ir.DataType.FLOAT and not attribute(node, "fmod", 0)
+        case "HammingWindow":
+            return (node.version or OPSET) >= 29  # whose coefficients differ
+    return False
 
 
 def _default(schema: OpSchema, name: str) -> ir.Attr | None:
@@ -113,4 +142,4 @@ def _bound(reference: onnx.AttributeProto, call: ir.Node, schema: OpSchema) -> i
     return None if found is None else ir.Attr(reference.name, found.type, found.value)
 
 
-RULES = [expand_swish, map_rms_normalization, expand_shifted_log_or_exp, lower_to_our_opset]
+RULES = [expand_swish, map_rms_normalization, expand_shifted_log_or_exp, widen_indices, lower_to_our_opset]

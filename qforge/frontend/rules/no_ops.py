@@ -54,6 +54,15 @@ def remove_neutral_operand(node: ir.Node, edit: Edit) -> Replacement:
     return None
 
 
+@rule("Where")
+def remove_decided_choice(node: ir.Node, edit: Edit) -> Replacement:
+    condition = constant_of(node.inputs[0])
+    if condition is None or condition.any() != condition.all():
+        return None
+    chosen = node.inputs[1 if condition.all() else 2]
+    return chosen if shape_of(chosen) == shape_of(node.outputs[0]) else None
+
+
 @rule(*RESHAPES)
 def merge_reshapes(node: ir.Node, edit: Edit) -> Replacement:
     first = made_only_for_reader(node.inputs[0], *RESHAPES)
@@ -80,6 +89,7 @@ RULES = [
     remove_cast_to_same_type,
     remove_move_that_moves_nothing,
     remove_neutral_operand,
+    remove_decided_choice,
     merge_reshapes,
     merge_transposes,
 ]

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from qforge.errors import UserError
+from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
 from qforge.graph import attribute, constant_of, input_at, shape_of
 
@@ -15,7 +17,9 @@ def resolve_cast_like(node: ir.Node, edit: Edit) -> Replacement:
 
 @rule("Dropout")
 def disable_dropout(node: ir.Node, edit: Edit) -> Replacement:
-    """Also in a model exported in training mode by mistake: it is going to be used for inference."""
+    training = constant_of(input_at(node, 2))
+    if training is not None and training.any():
+        raise UserError(f"Node {describe(node)} is in training mode. Export the model in eval mode.")
     x = node.inputs[0]
     kept = [edit.constant(np.ones(shape_of(x), bool)) for mask in node.outputs[1:] if is_read(mask)]
     return [edit.op("Identity", x), *kept]
