@@ -23,9 +23,7 @@ def host_output_spec(value: ir.Value) -> TensorSpec:
 def host_model(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> bytes:
     constants = {name_of(v): v.const_value for v in _read_by_host(model.graph) if v.const_value is not None}
     if sum(data.nbytes for data in constants.values()) > _LARGEST_MODEL:
-        raise UserError(
-            "The part of the model that runs on the CPU has over 2 GB of weights. Cut it off with output_names."
-        )
+        raise UserError("The model's CPU part has over 2 GB of weights. Cut it off with output_names.")
     graph = onnx.helper.make_graph(
         [ir.serde.serialize_node(node) for node in model.graph if on_cpu(node)],
         "host",

@@ -23,7 +23,7 @@ _serials = itertools.count()
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor to be. Arithmetic acts on the stored numbers, so codes must be widened or dequantized first."""
+    """A tensor to be. Arithmetic acts on the stored numbers, so widen or dequantize codes first."""
 
     shape: Shape
     dtype: np.dtype

@@ -1,4 +1,4 @@
-"""Running a program in NumPy. Processors are not applied here: feeds are the float model's own."""
+"""Running a program in NumPy."""
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
@@ -13,7 +13,7 @@ from qforge.runtime.program import Op, Program
 
 
 def run(program: Program, feeds: Sample, keep: Collection[str] = ()) -> dict[str, np.ndarray]:
-    """The model's outputs and the tensors named in `keep`, all as values: codes are dequantized."""
+    """The float model's outputs, and the tensors in `keep` with their codes dequantized. No processors."""
     known = {}
     for port in program.inputs:
         assert port.tensor is not None
@@ -29,6 +29,15 @@ def run(program: Program, feeds: Sample, keep: Collection[str] = ()) -> dict[str
         host_feeds = {name: stored[tensor] for name, tensor in host_inputs.items()}
         results |= zip(names, _host_session(program.host.model).run(names, host_feeds), strict=True)
     return results
+
+
+def run_with_processors(
+    program: Program, feeds: Mapping[str, np.ndarray], keep: Collection[str] = ()
+) -> dict[str, np.ndarray]:
+    """As `run`, on inputs and to outputs in their `Port.outer` form."""
+    inner = {port.spec.name: port.process(np.asarray(feeds[port.spec.name])) for port in program.inputs}
+    results = run(program, inner, keep)
+    return results | {port.spec.name: port.process(results[port.spec.name]) for port in program.outputs}
 
 
 def compute(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -85,7 +84,7 @@ FORMULAS: dict[str, Formula] = {
 
 @rule(" ".join(FORMULAS), Method.TABLE)
 def unary(site: Site) -> Result:
-    return tabulated(site[0], partial(FORMULAS[site.node.op_type], site=site), site)  # type: ignore[call-arg]
+    return tabulated(site[0], lambda x: FORMULAS[site.node.op_type](x, site), site)
 
 
 @rule("Relu", Method.INTEGER, "merged into the layer before")

@@ -116,7 +116,7 @@ def is_infinite(site: Site) -> Result:
     return positive | (equal(x, -np.inf) & bool(site.attribute("detect_negative", 1)))
 
 
-@rule("Cast CastLike", Method.TABLE)
+@rule("Cast", Method.TABLE)
 def convert(site: Site) -> Result:
     x = site[0]
     if x.grid is not None and site.dtype == np.float32:

@@ -55,7 +55,7 @@ def einsum(site: Site) -> Result:
         }
 
     def arranged(x: Value, labels: str, *groups: str) -> Value:
-        """With one axis for each group of labels. A repeated label reads a diagonal; a missing one repeats."""
+        """One axis for each group of labels. A repeated label reads a diagonal; a missing one repeats."""
         steps: Counter[str] = Counter()
         for label, size, stride in zip(labels, x.shape, strides_of(x.shape), strict=True):
             steps[label] += stride * (size != 1)

@@ -11,16 +11,19 @@ from itertools import product
 from operator import add
 
 import numpy as np
+import onnx_ir as ir
 
+from qforge.graph import attribute
 from qforge.lowering.fixed_point import Result, real
 from qforge.lowering.ops.movement import with_filler
 from qforge.lowering.primitives import Value, along, constant, take, where
 from qforge.lowering.rules import Method, Site, rule
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
+_TIE = 1e-6  # this close to halfway is halfway
 _ROUNDINGS = {
-    "round_prefer_floor": lambda x: np.ceil(x - _HALF),
-    "round_prefer_ceil": lambda x: np.floor(x + _HALF),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -37,13 +40,28 @@ class _Axis:
     """Where each output position lies in the input."""
 
 
-@rule("Resize", Method.MOVEMENT, "linear and cubic in float", constants=[1, 2, 3])
+def _refuse_blending_integers(node: ir.Node) -> str | None:
+    mode = attribute(node, "mode", "nearest")
+    return (
+        None
+        if mode == "nearest" or node.outputs[0].dtype == ir.DataType.FLOAT
+        else f"mode={mode} needs floats"
+    )
+
+
+@rule(
+    "Resize",
+    Method.MOVEMENT,
+    "linear and cubic in float",
+    constants=[1, 2, 3],
+    limit=_refuse_blending_integers,
+)
 def resize(site: Site) -> Result:
     x, mode, axes = site[0], site.attribute("mode", "nearest"), _resized_axes(site)
     if mode == "nearest":
         rounding = _ROUNDINGS[site.attribute("nearest_mode", "round_prefer_floor")]
         for axis in axes:
-            x = take(x, np.clip(rounding(axis.sources), 0, axis.size - 1), axis.index)
+            x = take(x, np.clip(rounding(axis.sources.astype(np.float64)), 0, axis.size - 1), axis.index)
     elif mode == "linear" and not site.attribute("antialias"):
         x = _blend(real(x), axes, [_linear_taps(axis) for axis in axes]) if axes else x
     else:
@@ -95,7 +113,9 @@ def _sources(
         return start * last + positions * (end - start) * last / np.float32(length - 1)
     if mode == "half_pixel_symmetric":
         offset = np.float32(size / 2) * (_ONE - np.float32(length) / (scale * np.float32(size)))
-        return offset + (positions + _HALF) / scale - _HALF
+        return (offset + (positions.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+    if mode == "tf_half_pixel_for_nn":
+        return (positions + _HALF) / scale
     return (positions + _HALF) / scale - _HALF
 
 
