@@ -12,9 +12,9 @@ It is an `onnx_ir.Model` in which:
   a model-local function, so the graph runs in ONNX Runtime as it is.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -25,6 +25,14 @@ _ON_CPU = "qforge.on_cpu"
 
 Sample = dict[str, np.ndarray]
 """One feed: an array for each model input, in that input's exact shape and type."""
+
+
+class Samples(Protocol):
+    """Can be gone through any number of times, always in the same order."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Sample]: ...
 
 
 @dataclass(frozen=True)
@@ -98,7 +106,13 @@ def npu_nodes(graph: ir.Graph) -> list[ir.Node]:
 
 def npu_outputs(graph: ir.Graph) -> list[ir.Value]:
     """Where the NPU's part ends: the model's outputs, or the tensors that a CPU tail reads."""
-    read_by_host = [value for node in graph if on_cpu(node) for value in node.inputs if value is not None]
+    read_by_host = [
+        value
+        for node in ir.traversal.RecursiveGraphIterator(graph)  # a Loop's body reads tensors too
+        if on_cpu(node) or node.graph is not graph
+        for value in node.inputs
+        if value is not None and value.graph is graph
+    ]
     return [
         value
         for value in dict.fromkeys([*graph.outputs, *read_by_host])

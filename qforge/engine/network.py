@@ -19,6 +19,7 @@ from qforge import events
 from qforge.engine.ops import kernel_for
 from qforge.graph import (
     Sample,
+    Samples,
     channel_axis,
     constant_of,
     has_weights,
@@ -90,6 +91,13 @@ class Network:
                 name: torch.from_numpy(np.stack([sample[name] for sample in batch])).to(self.device)
                 for name in batch[0]
             }
+
+    def tracked_batches(self, samples: Samples, title: str) -> Iterator[Tensors]:
+        """As `batches`, with a progress bar."""
+        with events.progress(title, len(samples)) as advance:
+            for batch in self.batches(samples):
+                yield batch
+                advance(len(next(iter(batch.values()))))
 
     def forward(self, batch: Tensors, hooks: Hooks = FLOAT, keep: Collection[str] | None = None) -> Tensors:
         """The whole network, from the model's inputs to its outputs or to the tensors in `keep`."""

@@ -4,9 +4,8 @@ import tempfile
 from pathlib import Path
 
 from qforge.config.schema import QuantConfig
-from qforge.data import SampleSet
 from qforge.engine.network import Network
-from qforge.graph import name_of
+from qforge.graph import Samples, name_of
 from qforge.quant.annotate import annotate
 from qforge.quant.layerwise.easy_quant import search_activation_scales
 from qforge.quant.plan import QuantPlan
@@ -18,7 +17,7 @@ from qforge.quant.weights import round_to_nearest
 
 def quantize(
     network: Network,
-    samples: SampleSet,
+    samples: Samples,
     settings: QuantConfig,
     scheme: Scheme,
     seed: int = 0,

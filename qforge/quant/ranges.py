@@ -6,12 +6,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
 from qforge.config.schema import QuantConfig
-from qforge.data import SampleSet
 from qforge.engine.network import Network, Watch
 from qforge.errors import UserError
-from qforge.graph import attribute, name_of, npu_outputs
+from qforge.graph import Samples, attribute, name_of, npu_outputs
 from qforge.quant.annotate import Annotation
 from qforge.quant.observers import Observer, grid_for, observer_class
 from qforge.quant.op_rules import BOUNDED, sole_reader
@@ -35,7 +33,7 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
 
 
 def calibrate_ranges(
-    network: Network, annotation: Annotation, samples: SampleSet, settings: QuantConfig
+    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
 ) -> None:
     observers = network.retrying(lambda: _observe(network, annotation, samples, settings))
     groups = annotation.plan.groups
@@ -45,7 +43,7 @@ def calibrate_ranges(
 
 @torch.no_grad()
 def _observe(
-    network: Network, annotation: Annotation, samples: SampleSet, settings: QuantConfig
+    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
 ) -> dict[str, Observer]:
     method = observer_class(settings.calibration_method)
     unclipped = unclipped_groups(network.model.graph, annotation)
@@ -72,10 +70,8 @@ def _observe(
     for name, [(value, _), *_] in watching.items():
         if value.const_value is not None:
             see(name, network.constant(value))
-    with events.progress("Calibrating", len(samples)) as advance:
-        for batch in network.batches(samples):
-            network.forward(batch, Watch(see), keep=())
-            advance(len(next(iter(batch.values()))))
+    for batch in network.tracked_batches(samples, "Calibrating"):
+        network.forward(batch, Watch(see), keep=())
     return observers
 
 

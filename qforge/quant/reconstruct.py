@@ -8,10 +8,9 @@ from torch import Tensor
 
 from qforge import events
 from qforge.config.schema import QuantConfig
-from qforge.data import SampleSet
 from qforge.engine.cache import Storage
 from qforge.engine.network import Network, Tensors
-from qforge.graph import name_of
+from qforge.graph import Samples, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.blocks import Block, find_blocks
 from qforge.quant.layerwise.easy_quant import EasyQuantWeights
@@ -48,7 +47,7 @@ class Reconstruction:
         self._recipes = recipes if settings.finetune_epochs else []
         self._unclipped = unclipped_groups(network.model.graph, annotation)
 
-    def run(self, samples: SampleSet, work_folder: Path) -> None:
+    def run(self, samples: Samples, work_folder: Path) -> None:
         """Improves the plan in place. With no method to run it touches neither the samples nor the disk."""
         network, settings = self._network, self._settings
         blocks = find_blocks(network.nodes, network.outputs, settings.finetune_block_size)
@@ -68,11 +67,11 @@ class Reconstruction:
                 outputs = [name for block in blocks for name in block.outputs]
                 self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
 
+        if not self._recipes:  # nothing looks back, so the streams need not wait at a block's start
+            blocks = [piece for block in blocks for piece in block.by_layer()]
         cut = network.retrying(lambda: self._streams.start(samples))
         with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:
-            for block in (
-                blocks if self._recipes else [piece for block in blocks for piece in block.by_layer()]
-            ):
+            for block in blocks:
                 cut = self._cross(block, cut)
                 advance(len(self._quantized_layers(block)))
         plan = self._annotation.plan

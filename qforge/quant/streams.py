@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from qforge.data import SampleSet
 from qforge.engine.cache import Cache, Encoding, Rows, Storage
 from qforge.engine.network import FLOAT, Network, Tensors
+from qforge.graph import Samples
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.plan import QuantPlan
@@ -43,7 +43,7 @@ class Streams:
         size, stop = self.network.batch_size, self.samples if stop is None else stop
         return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
-    def start(self, samples: SampleSet) -> Cut:
+    def start(self, samples: Samples) -> Cut:
         cut = Cut({}, {})
         for rows, batch in zip(self.batches(), self.network.batches(samples), strict=True):
             self._store(cut.float, rows, batch, as_codes=False)

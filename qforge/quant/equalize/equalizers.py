@@ -4,16 +4,14 @@ import math
 from itertools import islice
 
 import numpy as np
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from qforge import events
 from qforge.config.schema import QuantConfig
-from qforge.data import SampleSet
 from qforge.engine.network import Network, Watch
 from qforge.errors import CheckFailed
-from qforge.graph import has_weights, name_of
+from qforge.graph import Samples, has_weights, name_of
 from qforge.quant.equalize.regions import Region, clip_bound, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
 
@@ -25,7 +23,7 @@ Peaks = dict[str, np.ndarray]
 """The largest magnitude in each channel of a tensor."""
 
 
-def equalize(network: Network, samples: SampleSet, settings: QuantConfig) -> Network:
+def equalize(network: Network, samples: Samples, settings: QuantConfig) -> Network:
     """The network after each equaliser that is switched on; itself if they change nothing."""
     for name, enabled, rewrite in (
         ("Cross-layer equalisation", settings.enable_equalization, _equalize_weights),
@@ -44,7 +42,7 @@ def equalize(network: Network, samples: SampleSet, settings: QuantConfig) -> Net
 
 
 def _equalize_weights(
-    regions: list[Region], rescaler: Rescaler, network: Network, samples: SampleSet, settings: QuantConfig
+    regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
 ) -> int:
     """arXiv:1906.04721. It looks at no data, so it cannot know that a Clip is safe to cross."""
     regions = [region for region in regions if not region.clips and all(map(has_weights, region.writers))]
@@ -61,7 +59,7 @@ def _equalize_weights(
 
 
 def _smooth(
-    regions: list[Region], rescaler: Rescaler, network: Network, samples: SampleSet, settings: QuantConfig
+    regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
 ) -> int:
     """arXiv:2211.10438, on the share of regions that the threshold gives, worst outliers first."""
     regions = [region for region in regions if not region.clips]
@@ -77,7 +75,7 @@ def _smooth(
 
 
 def _balance(
-    regions: list[Region], rescaler: Rescaler, network: Network, samples: SampleSet, settings: QuantConfig
+    regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
 ) -> int:
     """Lifts the weak channels of every region towards the strongest, so that they get more of the grid.
 
@@ -127,7 +125,7 @@ def _read_peaks(region: Region, peaks: Peaks) -> np.ndarray:
 
 
 @torch.no_grad()
-def _channel_peaks(network: Network, samples: SampleSet, regions: list[Region]) -> Peaks:
+def _channel_peaks(network: Network, samples: Samples, regions: list[Region]) -> Peaks:
     axes = {
         name_of(value): region.tensors[value]
         for region in regions
@@ -146,10 +144,8 @@ def _channel_peaks(network: Network, samples: SampleSet, regions: list[Region]) 
             peaks[name] = torch.maximum(peaks.get(name, peak), peak)
 
     def measure() -> None:
-        with events.progress("Measuring channels", len(samples)) as advance:
-            for batch in network.batches(samples):
-                network.forward(batch, Watch(see), keep=())
-                advance(len(next(iter(batch.values()))))
+        for batch in network.tracked_batches(samples, "Measuring channels"):
+            network.forward(batch, Watch(see), keep=())
 
     if axes:
         network.retrying(measure)
@@ -157,7 +153,7 @@ def _channel_peaks(network: Network, samples: SampleSet, regions: list[Region]) 
 
 
 @torch.no_grad()
-def _check_same_outputs(rewrite: str, before: Network, after: Network, samples: SampleSet) -> None:
+def _check_same_outputs(rewrite: str, before: Network, after: Network, samples: Samples) -> None:
     for batch in before.batches(islice(samples, _CHECKED_SAMPLES)):
         expected, actual = before.forward(batch), after.forward(batch)
         for name, tensor in expected.items():

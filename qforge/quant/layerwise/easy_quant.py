@@ -9,12 +9,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
 from qforge.config.methods import EasyQuantSettings
-from qforge.data import SampleSet
 from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network
-from qforge.graph import has_weights, name_of
+from qforge.graph import Samples, has_weights, name_of
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.plan import Edge, QuantPlan
@@ -62,7 +60,7 @@ class EasyQuantWeights(LayerMethod):
 def search_activation_scales(
     network: Network,
     plan: QuantPlan,
-    samples: SampleSet,
+    samples: Samples,
     fixed: Collection[str],
     constants: EasyQuantSettings,
     seed: int,
@@ -72,10 +70,9 @@ def search_activation_scales(
     @torch.no_grad()
     def measure() -> _Cosines:
         cosines = _Cosines(network, plan, fixed, constants, len(samples))
-        with seeded(seed, "EasyQuant"), events.progress("EasyQuant", len(samples)) as advance:
-            for batch in network.batches(samples):
+        with seeded(seed, "EasyQuant"):
+            for batch in network.tracked_batches(samples, "EasyQuant"):
                 network.forward(batch, cosines, keep=())
-                advance(len(next(iter(batch.values()))))
         return cosines
 
     scores: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=network.device))

@@ -5,10 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from qforge import events
-from qforge.data import SampleSet
 from qforge.engine.network import Network, Tensors, Watch
-from qforge.graph import channel_axis, has_weights
+from qforge.graph import Samples, channel_axis, has_weights
 from qforge.quant.op_rules import is_float
 
 
@@ -21,7 +19,7 @@ def channel_dimension(network: Network, name: str) -> int:
     return 2 if rank > 1 and node is not None and channel_axis(node) == 1 else rank
 
 
-def channel_importance(network: Network, samples: SampleSet, names: Collection[str]) -> Tensors:
+def channel_importance(network: Network, samples: Samples, names: Collection[str]) -> Tensors:
     """The diagonal of the Fisher information of Gaussian outputs, averaged for each channel, with mean 1.
 
     An ONNX graph has no task loss, so gradients come from random directions in the outputs. That takes
@@ -29,21 +27,17 @@ def channel_importance(network: Network, samples: SampleSet, names: Collection[s
     """
     names = [name for name in names if is_float(network.activations[name])]
     totals: Tensors = {}
-    with events.progress("Fisher information", len(samples)) as advance:
-        for batch in network.batches(samples):
-            tensors = network.forward(
-                batch,
-                Watch(lambda name, x: name in names and x.requires_grad_()),
-                keep={*names, *network.outputs},
-            )
-            outputs = [tensors[name] for name in network.outputs if tensors[name].requires_grad]
-            probe = sum((output * torch.randn(output.shape).to(output.device)).sum() for output in outputs)
-            if isinstance(probe, Tensor):
-                gradients = torch.autograd.grad(
-                    probe, [tensors[name] for name in names], materialize_grads=True
-                )
-                for name, gradient in zip(names, gradients, strict=True):
-                    others = [n for n in range(gradient.ndim) if n != channel_dimension(network, name)]
-                    totals[name] = totals.get(name, 0) + gradient.square().sum(others, keepdim=True)
-            advance(len(next(iter(batch.values()))))
+    for batch in network.tracked_batches(samples, "Fisher information"):
+        tensors = network.forward(
+            batch,
+            Watch(lambda name, x: name in names and x.requires_grad_()),
+            keep={*names, *network.outputs},
+        )
+        outputs = [tensors[name] for name in network.outputs if tensors[name].requires_grad]
+        probe = sum((output * torch.randn(output.shape).to(output.device)).sum() for output in outputs)
+        if isinstance(probe, Tensor):
+            gradients = torch.autograd.grad(probe, [tensors[name] for name in names], materialize_grads=True)
+            for name, gradient in zip(names, gradients, strict=True):
+                others = [n for n in range(gradient.ndim) if n != channel_dimension(network, name)]
+                totals[name] = totals.get(name, 0) + gradient.square().sum(others, keepdim=True)
     return {name: total / total.mean() for name, total in totals.items() if total.mean() > 0}

@@ -1,0 +1,1 @@
+"""Shows a build to people: the console and TensorBoard."""

@@ -1,0 +1,89 @@
+"""`build_context.json` and the sizes in `metrics.json`: what a later reader needs to trust or repeat a build."""
+
+import hashlib
+import json
+import math
+import platform
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from qforge.config.inputs import input_config
+from qforge.config.schema import BuildConfig
+from qforge.config.tree import to_data
+from qforge.graph import constant_of, name_of
+from qforge.quant.plan import Edge, QuantPlan
+
+_PACKAGES = ("qforge", "torch", "numpy", "onnx", "onnx-ir", "onnxruntime", "hydra-core")
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - started, 3)
+
+
+def build_context(
+    config: BuildConfig, model: ir.Model, seconds: dict[str, float], files: list[str]
+) -> dict[str, Any]:
+    entries = (input_config(config, name_of(value)) for value in model.graph.inputs)
+    sources = [config.input, *(entry.calibration_dataset for entry in entries if entry), config.eval.dataset]
+    return {
+        "config": to_data(config),
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        "seed": config.seed,
+        "input_hashes": {path: _fingerprint(Path(path)) for path in sources if path and Path(path).exists()},
+        "seconds": seconds,
+        "files": files,
+    }
+
+
+def weight_sizes(model: ir.Model, plan: QuantPlan) -> dict[str, int]:
+    """Every float constant as it is, and as packed codes with their scales where the plan rounds it."""
+    before: dict[str, int] = {}
+    after: dict[str, int] = {}
+    for node in model.graph:
+        layer = plan.weights.get(name_of(node))
+        for index, value in enumerate(node.inputs):
+            data = constant_of(value)
+            if data is None or data.dtype.kind != "f":
+                continue
+            before[name_of(value)] = data.nbytes
+            grid = plan.edge_grid(Edge(name_of(node), index))
+            if layer and index == 1:
+                after[name_of(value)] = math.ceil(data.size * layer.dtype.bits / 8) + layer.scale.nbytes
+            else:
+                after[name_of(value)] = math.ceil(data.size * grid.dtype.bits / 8) if grid else data.nbytes
+    return {"float_weight_bytes": sum(before.values()), "weight_bytes": sum(after.values())}
+
+
+def write_json(data: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(data, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # run from a checkout that was never installed
+        return "unknown"
+
+
+def _fingerprint(path: Path) -> str:
+    """A folder may be all of ImageNet, so only its files' names and sizes are hashed."""
+    if path.is_dir():
+        listing = sorted(
+            (str(file.relative_to(path)), file.stat().st_size) for file in path.rglob("*") if file.is_file()
+        )
+        return "listing-sha256:" + hashlib.sha256(repr(listing).encode()).hexdigest()
+    with path.open("rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
