@@ -79,7 +79,9 @@ class _Inserter:
                 name = name_of(value)
                 result = self._stored(name, grid.quantize(data), *self._parameters(name, grid))
                 self.grids[result] = grid
-            elif (result := self.rounded.get((value, grid))) is None:
+            elif (value, grid) in self.rounded:
+                result = self.rounded[value, grid]
+            else:
                 result = self.rounded[value, grid] = self._round(value, grid, name_of(value))
             node.replace_input_with(index, result)
 

@@ -166,7 +166,7 @@ def _symmetric_weights(node: ir.Node) -> bool:
     found, codes = encoding(weight_of(node)), stored_codes(weight_of(node))
     if found is None or codes is None:
         return True
-    return found.is_signed and not any(found.zero_point) and int(codes.min()) > found.dtype.min
+    return found.is_signed and not any(found.zero_point) and int(codes.min()) > int(found.dtype.min)
 
 
 @_node_rule("weight-axis", "weight scales follow the output channels", *_LAYERS)

@@ -11,7 +11,7 @@ from qforge.targets.rewrites.writer import Rewrite, Writer, operand
 
 def _reduce(op: Writer, node: ir.Node) -> ir.Value | None:
     x, given = operand(node), input_at(node, 1)
-    axes = [given] if given is not None and math.prod(shape_of(given)) else []
+    axes = [given] if given is not None and 0 not in shape_of(given) else []
     if attribute(node, "noop_with_empty_axes") and not axes:
         return None
 
