@@ -12,7 +12,7 @@ MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
 
 _MOVES = (*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Tile", "Transpose")
-_MASK_PATH = (*_MOVES, "Add", "Sub", "Mul", "Where", "Min", "Max", "Gather", "Trilu", "Pad")
+_MASK_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Gather", "Trilu", "Pad")
 _LOGIT_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip", "Tanh")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _LONGEST_PATH = 12
@@ -58,7 +58,7 @@ def mask_constants(softmax: ir.Node) -> tuple[str, ...]:
 
 def is_mask_of(value: ir.Value | None, node: ir.Node) -> bool:
     """Whether this input of the node is a sentinel on its way to a Softmax."""
-    return _is_sentinel(value, node) and _reaches_softmax(node)
+    return _is_sentinel(value, node) and any(later.op_type in _SOFTMAXES for later in _downstream(node))
 
 
 def make_masks_finite(model: ir.Model) -> None:
@@ -98,15 +98,20 @@ def _is_sentinel(value: ir.Value | None, reader: ir.Node) -> bool:
     if data is None or data.dtype.kind != "f" or data.size == 0:
         return False
     if reader.op_type == "Mul":  # of a mask of 0 and 1, and not a scale on the logits themselves
-        return bool(np.abs(data).max() >= MASK_MAGNITUDE) and not _is_computed_from_layers(reader)
+        return bool(np.abs(data).max() >= MASK_MAGNITUDE) and _makes_a_bias(reader)
+    if reader.op_type == "Div":
+        return False
     if reader.op_type == "Sub" and value is reader.inputs[1]:
         return bool(data.max() >= MASK_MAGNITUDE)
     return bool(data.min() <= -MASK_MAGNITUDE)
 
 
-def _is_computed_from_layers(node: ir.Node) -> bool:
-    sources = (before for step in (node, *_mask_arithmetic(node)) for before in step.predecessors())
-    return any(source.op_type in ("MatMul", "FullyConnected", "Conv", "Div") for source in sources)
+def _makes_a_bias(product: ir.Node) -> bool:
+    """Whether no layer feeds the product, and it is then combined with something else: the logits."""
+    sources = (before for step in (product, *_mask_arithmetic(product)) for before in step.predecessors())
+    if any(source.op_type in ("MatMul", "FullyConnected", "Conv") for source in sources):
+        return False
+    return any(node.op_type in ("Add", "Sub", "Where", "Min") for node in _downstream(product))
 
 
 def _mask_arithmetic(end: ir.Node) -> list[ir.Node]:
@@ -114,20 +119,19 @@ def _mask_arithmetic(end: ir.Node) -> list[ir.Node]:
     found = [end]
     for node in found:
         for value in node.inputs:
-            if (before := made_by(value, *_MASK_PATH, "Div")) and before not in found:
+            if (before := made_by(value, *_MASK_PATH)) and before not in found:
                 found.append(before)
     return found[1:]
 
 
-def _reaches_softmax(start: ir.Node) -> bool:
+def _downstream(start: ir.Node) -> list[ir.Node]:
+    """The nodes that a sentinel in `start` could reach, up to and including a Softmax."""
     reached = [start]
     for node in reached:
-        for reader in node.successors():
-            if reader.op_type in _SOFTMAXES:
-                return True
-            if reader.op_type in (*_MASK_PATH, "Div") and reader not in reached:
-                reached.append(reader)
-    return False
+        if node.op_type not in _SOFTMAXES:
+            readers = (reader for reader in node.successors() if reader not in reached)
+            reached += [reader for reader in readers if reader.op_type in (*_MASK_PATH, *_SOFTMAXES)]
+    return reached[1:]
 
 
 def _path_from_scores(softmax: ir.Node) -> tuple[ir.Node, ...]:

@@ -101,7 +101,7 @@ def _infer_standard(node: ir.Node) -> dict[str, onnx.TypeProto]:
         ir.serde.serialize_node(node),
         {name_of(value): type_proto(value) for value in read},
         {
-            name_of(value): ir.serde.serialize_tensor(value.const_value)
+            name_of(value): _argument(node, value.const_value)
             for value in read
             if value.const_value is not None and _may_decide_a_shape(value.const_value)
         },
@@ -124,6 +124,12 @@ def _check_element_count(reshape: ir.Node) -> None:
     x, y = values_read(reshape)[0], reshape.outputs[0]
     if is_static(x) and is_static(y) and math.prod(shape_of(x)) != math.prod(shape_of(y)):
         raise _misfit(reshape, f"the target shape {y.shape} has another number of elements")
+
+
+def _argument(node: ir.Node, tensor: ir.TensorProtocol) -> onnx.TensorProto:
+    if node.op_type == "Pad" and tensor.dtype == ir.DataType.INT32:  # valid for `axes`, yet not parsed
+        tensor = ir.Tensor(tensor.numpy().astype(np.int64))
+    return ir.serde.serialize_tensor(tensor)
 
 
 def _may_decide_a_shape(tensor: ir.TensorProtocol) -> bool:

@@ -144,7 +144,7 @@ def _patch(model: ir.Model, node: ir.Node, key: str, setting: Any, names: Namesp
         kind = (
             node.attributes[key].type
             if schema is None
-            else ir.AttributeType(int(schema.attributes[key].type))
+            else ir.AttributeType[schema.attributes[key].type.name]
         )
         node.attributes[key] = ir.Attr(key, kind, _attribute_value(setting, kind))
         return

@@ -70,7 +70,7 @@ def integers(values: Iterable[int]) -> np.ndarray:
 
 
 def new_constant(name: str, data: np.ndarray) -> ir.Value:
-    tensor = ir.Tensor(np.require(data, requirements="CA"), name=name)
+    tensor = ir.Tensor(np.require(data, requirements=["C", "A"]), name=name)
     shape = ir.Shape(data.shape)
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
 

@@ -12,7 +12,7 @@ from qforge.frontend.naming import all_values
 from qforge.frontend.origins import describe, original_names
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
 from qforge.frontend.storage import split_off_weights
-from qforge.graph import Sample, constant_of, input_specs, name_of
+from qforge.graph import Sample, attribute, constant_of, input_specs, name_of
 
 _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the original rounds; we do not
 _FP32_TOLERANCE = 2e-3
@@ -64,6 +64,9 @@ def check_same_function(original: ir.Model, rewritten: ir.Model, seed: int) -> N
     tensors = [name for name in _comparable_tensors(rewritten.graph) if name in in_original]
     if not tensors or not all(_can_run(node) for node in rewritten.graph):
         return
+    if misread := next(filter(_is_dilated_same_pool, original.graph), None):
+        events.note(f"Skipped the transformation check, as ONNX Runtime pads {describe(misread)} wrongly.")
+        return
     sample = _random_sample(rewritten, seed)
     try:
         expected = ReferenceSession(original, tensors).run(sample)
@@ -84,6 +87,12 @@ def check_same_function(original: ir.Model, rewritten: ir.Model, seed: int) -> N
 
 def _can_run(node: ir.Node) -> bool:
     return is_known(node) and (node.domain != "" or schema_of(node.op_type) is not None)
+
+
+def _is_dilated_same_pool(node: ir.Node) -> bool:
+    """The standard pads for the dilated kernel, as we do; ONNX Runtime, for the plain one."""
+    is_dilated = node.op_type.endswith("Pool") and max(attribute(node, "dilations", [1])) > 1
+    return is_dilated and attribute(node, "auto_pad", "").startswith("SAME")
 
 
 def _comparable_tensors(graph: ir.Graph) -> list[str]:
@@ -125,8 +134,10 @@ def _random_sample(model: ir.Model, seed: int) -> Sample:
 def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     if expected.shape != actual.shape:
         return np.inf
-    finite = np.abs(expected.astype(np.float64)) < _MASKED  # one runtime's -inf is another's lowest float
-    expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+    unmasked = np.abs(expected) < _MASKED  # one runtime's -inf is another's lowest float
+    expected, actual = expected[unmasked], actual[unmasked]
     if not np.isfinite(actual).all():
         return np.inf
     difference = np.abs(expected - actual).max(initial=0)

@@ -64,6 +64,13 @@ def test_a_large_scale_on_the_logits_is_no_mask():
     assert find_attention(model.graph)[0].mask_constants == ()
 
 
+def test_a_low_temperature_is_no_mask():
+    model = canonical(
+        build("g (float[4] x) => (y) { r = Relu(x) t = Mul(r, sharp) y = Softmax(t) }", sharp=1e6)
+    )
+    assert constant_of(model.graph.initializers["sharp"]) == 1e6
+
+
 def test_a_mask_is_not_folded_into_a_bias_and_a_classifier_is_not_attention():
     text = "g (float[1,4] x) => (float[1,3] y) { z = MatMul(x, w) m = Add(z, mask) y = Softmax(m) }"
     model = equivalent(build(text, w=(4, 3), mask=[0, -1e9, 0]))

@@ -225,7 +225,8 @@ def test_a_loop_runs_on_the_cpu_with_its_body_upgraded(heard):
     text = """g (float[2,3] x) => (float[2,3] y) {
         start = Relu(x)
         captured = Tanh(x)
-        y = Loop(three, yes, start) <body = step (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] next) {
+        y = Loop(three, yes, start) <body = step
+            (int64 i, bool go, float[2,3] v) => (bool on, float[2,3] next) {
             on = Identity(go)
             mean = ReduceMean<axes=[1]>(captured)
             next = Add(v, mean)

@@ -71,8 +71,8 @@ def fuse_activation(node: ir.Node, edit: Edit) -> Replacement:
         if inner is None:
             break
         subgraph.append(inner)
-        x, *others = _sources(subgraph) or [None]
-        if x and not others and shape_of(x) == shape_of(node.outputs[0]):
+        sources = _sources(subgraph)
+        if len(sources) == 1 and shape_of(x := sources[0]) == shape_of(node.outputs[0]):
             drawn = _evaluate(subgraph, x)
             errors = [np.max(np.abs(drawn - curve) / np.maximum(np.abs(curve), 1)) for *_, curve in _CURVES]
             if np.min(errors) <= _TOLERANCE:

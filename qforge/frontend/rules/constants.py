@@ -12,7 +12,7 @@ from qforge.errors import UserError
 from qforge.frontend.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
 from qforge.frontend.origins import describe
 from qforge.frontend.reference import RUNTIME_ERRORS, start_session
-from qforge.frontend.rewriting import Edit, Replacement, rule
+from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, rule
 from qforge.graph import OPSET, attribute, constant_of, name_of, shape_of
 
 _LARGEST_GROWTH = 2**28  # elements that a constant may have beyond those of its ingredients
@@ -25,7 +25,6 @@ def _reshaped(node: ir.Node, data: np.ndarray, *_: np.ndarray) -> np.ndarray:
 
 # The common ops, for which starting ONNX Runtime would cost far more than the arithmetic.
 _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
-    **dict.fromkeys(["Reshape", "Flatten", "Squeeze", "Unsqueeze"], _reshaped),
     "Add": lambda node, a, b: a + b,
     "Sub": lambda node, a, b: a - b,
     "Mul": lambda node, a, b: a * b,
@@ -38,6 +37,7 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
     "Gather": lambda node, data, indices: data.take(indices, attribute(node, "axis", 0)),
     "Transpose": lambda node, data: data.transpose(attribute(node, "perm")),
 }
+_IN_NUMPY.update(dict.fromkeys(RESHAPES, _reshaped))
 
 
 @rule("Constant", any_shape=True)

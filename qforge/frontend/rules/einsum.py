@@ -27,7 +27,9 @@ class _Term:
 def expand_einsum(node: ir.Node, edit: Edit) -> Replacement:
     """All but diagonals (a label twice in one operand) and sums over an axis that is broadcast."""
     terms, result = _parse(node)
-    summed = {(label, *term.sizes([label])) for term in terms for label in term.labels if label not in result}
+    summed = {
+        (label, term.sizes([label])[0]) for term in terms for label in term.labels if label not in result
+    }
     if any(len(set(term.labels)) < len(term.labels) for term in terms) or len(summed) > len(dict(summed)):
         return None
     product, *rest = terms

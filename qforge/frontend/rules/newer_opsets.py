@@ -1,6 +1,7 @@
 """From the opsets after ours down to it."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -110,7 +111,8 @@ def _is_default(node: ir.Node, schema: OpSchema, name: str) -> bool:
     return default is not None and default.value == attribute(node, name)
 
 
-def _definition(node: ir.Node, schema: OpSchema) -> onnx.FunctionProto | None:
+def _definition(node: ir.Node, schema: Any) -> onnx.FunctionProto | None:
+    """`schema` is an `OpSchema`, whose type stub lacks these members."""
     if schema.has_function:
         return schema.function_body
     if not schema.has_context_dependent_function or any(v and v.type is None for v in node.inputs):

@@ -17,8 +17,8 @@ def resolve_cast_like(node: ir.Node, edit: Edit) -> Replacement:
 
 @rule("Dropout")
 def disable_dropout(node: ir.Node, edit: Edit) -> Replacement:
-    training = constant_of(input_at(node, 2))
-    if training is not None and training.any():
+    ratio, training = constant_of(input_at(node, 1)), constant_of(input_at(node, 2))
+    if training is not None and training.any() and (ratio is None or ratio.any()):
         raise UserError(f"Node {describe(node)} is in training mode. Export the model in eval mode.")
     x = node.inputs[0]
     kept = [edit.constant(np.ones(shape_of(x), bool)) for mask in node.outputs[1:] if is_read(mask)]

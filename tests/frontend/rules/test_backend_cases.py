@@ -9,7 +9,7 @@ from tests.frontend.models import ops, run
 REPLACED = ["GRU", "Gemm", "LSTM", "RMSNormalization", "RNN", "RotaryEmbedding", "Swish", "SwiGLU"]
 EXCEPTIONS = {
     r"test_attention.*_bf16": "ONNX Runtime cannot be fed BF16 from NumPy",
-    r"test_attention.*(nan_robustness|structural_empty|fullymasked.*|mode3_softmax_precision|gqa_rank4_mask)": (
+    r"test_attention.*(robustness|structural_empty|fullymasked.*|mode3_softmax_precision|gqa_rank4_mask)": (
         "with finite masks, a row that is masked throughout is not zero"
     ),
     r"test_attention.*qk_matmul_bias_.d_mask_causal": "the masked logits are an output, and ours are finite",

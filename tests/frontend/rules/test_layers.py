@@ -32,7 +32,7 @@ def image_model(body, **constants):
         (f"t = {UP}(x, up, b) y = BatchNormalization(t, six, b, out_row, var6)", "ConvTranspose"),
         (f"t = {PADDED}(x, w, b) u = Mul(a, t) v = Add(u, c) s = Div(v, outs) y = Sub(outs, s)", "Conv"),
         ("t = MatMul(x, fc) u = Add(out_row, t) y = Mul(u, six)", "FullyConnected"),
-        ("t = InstanceNormalization(x, four, var4) u = Mul(t, ins) y = Add(u, ins2)", "InstanceNormalization"),
+        ("t = InstanceNormalization(x, four, var4) u = Mul(t, ins) y = Add(u, c)", "InstanceNormalization"),
         (f"t = Sub(x, ins2) u = Div(t, ins) y = {CONV}(u, w)", "Conv"),
         ("t = Mul(x, row) u = Add(t, c) y = MatMul(u, fc)", "FullyConnected"),
         (f"t = Mul(x, ins) y = {UP}(t, up)", "ConvTranspose"),
@@ -58,7 +58,8 @@ def test_neighbours_fold_into_a_layer_only_where_that_is_exact(body, expected):
 
 
 def test_a_folded_layer_keeps_its_names_and_records_what_went_in():
-    body = f"[pad] p = Pad(x, border) [conv] t = {CONV}(p, w, b) [bn] y = BatchNormalization(t, six, six, six, var6)"
+    body = f"[pad] p = Pad(x, border) [conv] t = {CONV}(p, w, b) "
+    body += "[bn] y = BatchNormalization(t, six, six, six, var6)"
     (conv,) = equivalent(image_model(body)).graph
     assert (conv.name, [value.name for value in conv.inputs]) == ("conv", ["x", "w", "b"])
     assert sorted(zip(original_names(conv), original_op_types(conv), strict=True)) == [
@@ -162,3 +163,10 @@ def test_random_einsums_match_numpy(seed):
     feed = random_feed(model)
     assert "Einsum" not in ops(model)
     np.testing.assert_allclose(run(model, feed)[0], np.einsum(equation, *feed.values()), rtol=1e-3, atol=1e-3)
+
+
+def test_a_dilated_pool_is_padded_as_the_standard_says(heard):
+    model = canonical(
+        image_model('y = MaxPool<auto_pad="SAME_UPPER", kernel_shape=[2,2], dilations=[2,2]>(x)')
+    )
+    assert attribute(model.graph[0], "pads") == (1, 1, 1, 1) and "pads" in heard.notes[0]

@@ -15,8 +15,9 @@ def recurrent(op_type, settings="", direction="forward", operands="b", inputs=""
     state = (count, BATCH, WIDTH)
     outputs = "y, h, c" if op_type == "LSTM" else "y, h"
     inputs = inputs.replace("STATE", f"float{list(state)}")
+    attributes = f'hidden_size={WIDTH}, direction="{direction}" {settings}'
     text = f"""g (float[{steps},{BATCH},{FEATURES}] x {inputs}) => ({outputs}) {{
-        [cell] {outputs} = {op_type}<hidden_size={WIDTH}, direction="{direction}" {settings}>(x, w, r, {operands})
+        [cell] {outputs} = {op_type}<{attributes}>(x, w, r, {operands})
     }}"""
     shapes = {"w": (count, rows, FEATURES), "r": (count, rows, WIDTH), "b": (count, 2 * rows)}
     return build(text, 14, **shapes, learned=state, peep=(count, 3 * WIDTH), short=np.int32([3, 1]))

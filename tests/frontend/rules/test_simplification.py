@@ -8,9 +8,10 @@ from qforge.graph import input_at
 from tests.frontend.models import build, canonical, equivalent, ops
 
 CONSTANTS = {
-    "one": 1.0, "zeros": [0.0] * 4, "wide_ones": [[[[1.0]]]], "shape": [2, 3, 4], "flat": [6, 4], "first": [0],
-    "last": [-1], "far": [99], "before": [-99], "no_pads": [0] * 6, "shift_pads": [0, 0, 1, 0, 0, -1],
-    "two": 2, "index": 1, "sizes": [1, 2], "nothing": np.zeros((2, 0, 4), np.float32),
+    "one": 1.0, "zeros": [0.0] * 4, "wide_ones": [[[[1.0]]]], "shape": [2, 3, 4], "flat": [6, 4],
+    "first": [0], "last": [-1], "far": [99], "before": [-99], "no_pads": [0] * 6,
+    "shift_pads": [0, 0, 1, 0, 0, -1], "two": 2, "index": 1, "sizes": [1, 2],
+    "never": [False] * 4, "nothing": np.zeros((2, 0, 4), np.float32),
 }  # fmt: skip
 
 
@@ -24,6 +25,7 @@ CONSTANTS = {
         ("a = Transpose<perm=[1,2,0]>(x) b = Transpose<perm=[2,0,1]>(a) y = Relu(b)", "Relu"),
         ("a = Transpose<perm=[1,2,0]>(x) y = Transpose(a)", "Transpose"),
         ("a = Flatten(x) b = Unsqueeze(a, first) y = Reshape(b, flat)", "Reshape"),
+        ("r = Relu(x) y = Where(never, one, r)", "Relu"),
         ("y = Mul(x, one)", "Identity"),
         ("y = Shape(x)", "Identity"),
         ("y = Sub(zeros, x)", "Sub"),
@@ -31,7 +33,8 @@ CONSTANTS = {
         ("y = Slice(x, last, before, first, last)", "Slice"),
         ("y = Pad(x, shift_pads)", "Pad"),
         ("n = Size(x) f = CastLike(n, x) r = Log(f) y = Mul(x, r)", "Mul"),
-        ("s = Shape<start=-2>(x) c = ConstantOfShape<value=float[1]{3}>(s) t = Trilu(c) y = Add(x, t)", "Add"),
+        ("s = Shape<start=-2>(x) c = ConstantOfShape<value=float[1]{3}>(s) t = Trilu(c) y = Add(x, t)",
+         "Add"),
         ("s = SplitToSequence<axis=2>(x, two) y = SequenceAt(s, index)", "Slice"),
         ("s = SplitToSequence<axis=1>(x, sizes) y = SequenceAt(s, index)", "Slice"),
         ("s = SplitToSequence<axis=1, keepdims=0>(x) y = SequenceAt(s, two)", "Slice Squeeze"),
@@ -56,7 +59,8 @@ def test_if_on_a_shape_becomes_the_branch_that_is_taken(size, expected):
         chosen = If(odd) <
             then_branch = a () => (t) <float[3] k = {1, 2, 3}> { u = Add(x, k) t = Unsqueeze<axes=[0]>(u) },
             else_branch = b () => (t) {
-                t = If(yes) <then_branch = c () => (u) { u = Tanh(x) }, else_branch = d () => (u) { u = Exp(x) }>
+                t = If(yes) <then_branch = c () => (u) { u = Tanh(x) },
+                             else_branch = d () => (u) { u = Exp(x) }>
             }>
         y = Neg(chosen)
     }"""
@@ -106,13 +110,13 @@ def test_an_omitted_input_keeps_its_position_and_is_no_tensor(opset, body, prese
         "sizes": [1, 1, 4, 6],
         "pads": [0, 0, 1, 1] * 2,
         "two_pads": [1, 2],
-        "axes": [-1],
+        "axes": np.int32([-1]),
         "one": 1.0,
     }
     proto = build(
         f"g (float[1,1,2,3] x) => (y) {{ {body} }}", opset, nothing=np.zeros(0, np.float32), **constants
     )
-    (node,) = equivalent(proto).graph
+    (node,) = canonical(proto).graph
     assert [input_at(node, index) is not None for index in range(4)] == present
 
 
