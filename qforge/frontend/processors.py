@@ -141,11 +141,8 @@ def _patch(model: ir.Model, node: ir.Node, key: str, setting: Any, names: Namesp
         node.resize_inputs(1)
     schema = _schema(node, opset_of(model))
     if schema is None or key in schema.attributes:
-        kind = (
-            node.attributes[key].type
-            if schema is None
-            else ir.AttributeType[schema.attributes[key].type.name]
-        )
+        declared: Any = (node.attributes[key] if schema is None else schema.attributes[key]).type
+        kind = ir.AttributeType(int(declared))
         node.attributes[key] = ir.Attr(key, kind, _attribute_value(setting, kind))
         return
     index, formal = next((i, formal) for i, formal in enumerate(schema.inputs) if formal.name == key)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
 
 import numpy as np
 import onnx
@@ -23,21 +22,24 @@ def _reshaped(node: ir.Node, data: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return data.reshape(shape_of(node.outputs[0]))
 
 
+def _concatenated(node: ir.Node, *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, attribute(node, "axis"))
+
+
 # The common ops, for which starting ONNX Runtime would cost far more than the arithmetic.
 _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    **dict.fromkeys(RESHAPES, _reshaped),
     "Add": lambda node, a, b: a + b,
     "Sub": lambda node, a, b: a - b,
     "Mul": lambda node, a, b: a * b,
     "Equal": lambda node, a, b: a == b,
-    "Max": lambda node, *parts: reduce(np.maximum, parts),
     "Sqrt": lambda node, data: np.sqrt(data),
-    "Where": lambda node, condition, a, b: np.where(condition, a, b),
+    "Where": lambda node, condition, a, b: np.asarray(np.where(condition, a, b)),
     "Cast": lambda node, data: data.astype(node.outputs[0].dtype.numpy(), copy=False),
-    "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
+    "Concat": _concatenated,
     "Gather": lambda node, data, indices: data.take(indices, attribute(node, "axis", 0)),
     "Transpose": lambda node, data: data.transpose(attribute(node, "perm")),
 }
-_IN_NUMPY.update(dict.fromkeys(RESHAPES, _reshaped))
 
 
 @rule("Constant", any_shape=True)
