@@ -11,5 +11,6 @@ enable_adaround: false
 enable_brecq: true
 enable_qdrop: false
 enable_lsq: false
+enable_auto: false
 finetune_epochs: 400
 finetune_batch_size: 8

@@ -11,5 +11,6 @@ enable_adaround: false
 enable_brecq: false
 enable_qdrop: false
 enable_lsq: true
+enable_auto: false
 finetune_epochs: 400
 finetune_batch_size: 8

@@ -11,3 +11,4 @@ enable_adaround: false
 enable_brecq: false
 enable_qdrop: false
 enable_lsq: false
+enable_auto: false

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qforge.config.auto import AutoSettings
 from qforge.config.fields import setting
 
 
@@ -25,9 +26,6 @@ class EqualizationSettings:
     balance_strength: float = setting(
         0.5, "Channel balancing: 0 evens out the weights, 1 the activations.", minimum=0, maximum=1
     )
-    headroom: float = setting(
-        1.5, "Channel balancing: how far below a Clip's bound a channel's peak must stay.", minimum=1
-    )
 
 
 @dataclass
@@ -49,6 +47,9 @@ class SolverSettings:
     error_power: float = setting(2.4, "Wider layers judge a scale by this power of the error.", minimum=1)
     descent_sweeps: int = setting(2, "Passes of coordinate descent after rounding.", minimum=0)
     search_bits: int = setting(7, "Wider layers with more bits than this skip search and descent.", minimum=0)
+    pooled_weight: float = setting(
+        0.0, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
+    )
     correct_shortcut: bool = setting(True, "Let a residual branch also undo its shortcut's error.")
 
 
@@ -113,8 +114,10 @@ class MethodSettings:
     enable_solver: bool = setting(False, "Choose weights, scales and biases in closed form.")
     enable_bias_correction: bool = setting(False, "Remove each layer's mean error through its bias.")
     enable_qdrop: bool = setting(False, "BRECQ with activations left in float at random while it learns.")
+    enable_auto: bool = setting(False, "Choose the cheapest mix of types that meets the goal in `quant.auto`.")
     extra_methods: list[str] = setting([], "Registered methods to run on each layer after the built-in ones.")
     init: str = setting("solve", "Where the learned methods start.", choices=("solve", "nearest"))
+    auto: AutoSettings = setting(AutoSettings(), "The goal of `quant=auto`.")
     observer: ObserverSettings = setting(ObserverSettings(), "Constants of the calibration methods.")
     equalization: EqualizationSettings = setting(EqualizationSettings(), "Constants of the equalisers.")
     solver: SolverSettings = setting(SolverSettings(), "Constants of the closed-form solver.")

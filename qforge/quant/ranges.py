@@ -18,8 +18,8 @@ _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no 
 
 
 def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
-    """Groups that keep their min/max range whatever the method: outputs, constants, probabilities, logits."""
-    groups = {annotation.plan.tensors.get(name_of(output), "") for output in npu_outputs(graph)}
+    """Groups that keep their min/max range whatever the method: the ends, constants, probabilities, logits."""
+    groups = {annotation.plan.tensors.get(name_of(end), "") for end in (*graph.inputs, *npu_outputs(graph))}
     for group, sources in annotation.sources.items():
         for value in sources:
             producer = value.producer()

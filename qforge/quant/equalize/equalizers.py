@@ -12,7 +12,7 @@ from qforge.config.schema import QuantConfig
 from qforge.engine.network import Network, Watch
 from qforge.errors import CheckFailed
 from qforge.graph import Samples, has_weights, name_of
-from qforge.quant.equalize.regions import Region, clip_bound, find_regions
+from qforge.quant.equalize.regions import Region, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
 
 _TINY = 1e-8
@@ -44,8 +44,8 @@ def equalize(network: Network, samples: Samples, settings: QuantConfig) -> Netwo
 def _equalize_weights(
     regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
 ) -> int:
-    """arXiv:1906.04721. It looks at no data, so it cannot know that a Clip is safe to cross."""
-    regions = [region for region in regions if not region.clips and all(map(has_weights, region.writers))]
+    """arXiv:1906.04721. Gives each channel the same weight range on both sides."""
+    regions = [region for region in regions if all(map(has_weights, region.writers))]
     limit = settings.equalization.max_gain
     totals = [np.ones(region.channels) for region in regions]
     for _ in range(settings.equalization.sweeps):
@@ -62,7 +62,6 @@ def _smooth(
     regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
 ) -> int:
     """arXiv:2211.10438, on the share of regions that the threshold gives, worst outliers first."""
-    regions = [region for region in regions if not region.clips]
     peaks = _channel_peaks(network, samples, regions)
     read = [(region, _read_peaks(region, peaks)) for region in regions]
     read.sort(key=lambda pair: np.median(pair[1]) / max(pair[1].max(), _TINY))
@@ -92,15 +91,7 @@ def _balance(
         )
         strength = 1.0 if free else constants.balance_strength
         divisors = peak.clip(_TINY) ** strength / np.max(ranges, 0).clip(1e-3) ** (1 - strength)
-        divisors = _only_raising(divisors, peak, constants.max_gain)
-        ceiling = min((clip_bound(clip) or math.inf for clip in region.clips), default=math.inf)
-        room = np.max([peaks[name_of(clip.outputs[0])] for clip in region.clips] or [peak], 0) / min(
-            ceiling, peak.max() + _TINY
-        )
-        divisors = np.maximum(divisors, (room * constants.headroom).clip(max=1))
-        if region.clips:
-            divisors = divisors.clip(max=1)
-        rescaler.divide(region, divisors)
+        rescaler.divide(region, _only_raising(divisors, peak, constants.max_gain))
     return len(regions)
 
 
@@ -129,11 +120,8 @@ def _channel_peaks(network: Network, samples: Samples, regions: list[Region]) ->
     axes = {
         name_of(value): region.tensors[value]
         for region in regions
-        for value in (
-            *(node.inputs[0] for node in region.readers),
-            *(clip.outputs[0] for clip in region.clips),
-        )
-        if value is not None
+        for reader in region.readers
+        if (value := reader.inputs[0]) is not None
     }
     peaks: dict[str, Tensor] = {}
 

@@ -17,7 +17,7 @@ from qforge.graph import (
     shape_of,
 )
 
-_ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity")
+_ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity")  # not ReLU6: its bound does not scale
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
 
 
@@ -30,8 +30,6 @@ class Region:
     """Each with the axis of its channels."""
     writers: list[ir.Node] = field(default_factory=list)
     readers: list[ir.Node] = field(default_factory=list)
-    clips: list[ir.Node] = field(default_factory=list)
-    """ReLU6 and its kin commute with a scale only while the channel stays below their bound."""
 
 
 def find_regions(graph: ir.Graph) -> Iterator[Region]:
@@ -44,12 +42,6 @@ def find_regions(graph: ir.Graph) -> Iterator[Region]:
             seen.update(region.tensors)
             if closed and region.readers:
                 yield region
-
-
-def clip_bound(node: ir.Node) -> float | None:
-    """The upper bound of a Clip whose lower one is 0."""
-    low, high = (constant_of(input_at(node, index)) for index in (1, 2))
-    return float(high.item()) if low is not None and high is not None and low == 0 < high else None
 
 
 def _written_axis(node: ir.Node) -> int | None:
@@ -89,8 +81,6 @@ def _grow(region: Region) -> bool:
             joined = _joined(node, axis)
             if value not in joined:
                 return False
-            if node.op_type == "Clip" and node not in region.clips:
-                region.clips.append(node)
             frontier += [other for other in joined if other not in region.tensors]
             region.tensors.update(dict.fromkeys(joined, axis))
     return True
@@ -109,8 +99,6 @@ def _joined(node: ir.Node, axis: int) -> list[ir.Value]:
         passes = axes is not None and bool((axes % len(before) > axis).all()) and axes.size > 0
     elif node.op_type in ("Flatten", "Reshape", "Squeeze"):
         passes = before[: axis + 1] == after[: axis + 1] and math.prod(before[axis + 1 :]) == 1
-    elif node.op_type == "Clip":
-        passes = clip_bound(node) is not None
     else:
         spatial = node.op_type in _SPATIAL and axis == 1 and not attribute(node, "extrapolation_value", 0)
         passes = spatial or node.op_type in _ELEMENTWISE

@@ -84,16 +84,17 @@ class LayerFitter:
             results = streams.run_float(piece, cut.float, rows, also=(output,))
             first, stop = rows.start * matrix.positions, rows.stop * matrix.positions
             here = drawn[(drawn >= first) & (drawn < stop)] - first
-            if len(here):
+            if (count := min(rows.stop, self._training) - rows.start) > 0:
                 x = streams.fake_quantized.read(node, 0, cut.quantized[source][rows])
                 y = results[output]
                 if shortcut:
                     y = y + (cut.float[shortcut][rows] - cut.quantized[shortcut][rows])
-                for positions in here.split(chunk):
+                accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
+                for positions in here.split(chunk) if len(here) else ():
                     accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions))
             return results
 
-        return streams.advance_float(piece, cut.float, run), accumulator.finish()
+        return streams.advance_float(piece, cut.float, run), accumulator.finish(constants.pooled_weight * (matrix.positions > 1))
 
 
 def _shortcut(node: ir.Node, cut: Cut) -> str | None:

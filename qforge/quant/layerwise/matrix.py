@@ -28,6 +28,7 @@ class LayerMatrix:
         self.width = math.ceil(self.inputs / self.slices)
         self.positions = math.prod(shape_of(node.outputs[0])) // (self.groups * self.channels)
         """The patches in one sample."""
+        self._shares: Tensor | None = None
 
     def from_weight(self, weight: Tensor) -> Tensor:
         taps = math.prod(self._kernel)
@@ -61,6 +62,20 @@ class LayerMatrix:
         if not inside.all():
             patches *= inside[..., None, None]
         return self._sliced(patches.permute(2, 0, 1, 3).flatten(2)).contiguous()
+
+    def mean_outputs(self, y: Tensor) -> Tensor:
+        """[groups, samples, channels]: each sample's mean over all its positions."""
+        return self._rows(y).view(len(y), self.positions, self.groups, -1).mean(1).transpose(0, 1)
+
+    def mean_patches(self, x: Tensor) -> Tensor:
+        """[problems, samples, width]: each sample's mean patch, without unfolding any."""
+        rows = self._rows(x).unflatten(0, (len(x), -1))
+        if self._shares is None:
+            read, inside = self._taps(torch.arange(self.positions, device=x.device))
+            self._shares = x.new_zeros(rows.shape[1], read.shape[1]).scatter_add_(0, read, inside.float()).T
+            self._shares /= self.positions
+        means = (self._shares @ rows).unflatten(2, (self.groups, -1))
+        return self._sliced(means.permute(2, 0, 1, 3).flatten(2)).contiguous()
 
     def _rows(self, tensor: Tensor) -> Tensor:
         """A row of channels for each place in each image."""

@@ -1,0 +1,8 @@
+"""The keys of `quant=auto`."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class AutoSettings:
+    pass
