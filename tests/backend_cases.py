@@ -22,7 +22,7 @@ from onnx.backend.test.case import node as onnx_cases
 
 # Ops whose first input is data, and whose other inputs are weights or decide a shape.
 _ONE_DATA_INPUT = set(
-    """AffineGrid BatchNormalization CenterCropPad Clip Conv ConvTranspose CumSum Dropout Expand GRU Gemm
+    """AffineGrid BatchNormalization Clip Conv ConvTranspose CumSum Dropout Expand GRU Gemm
     GroupNormalization InstanceNormalization LSTM LayerNormalization OneHot PRelu Pad RMSNormalization RNN
     Reshape Resize Slice Split Squeeze Tile TopK Trilu Unsqueeze Upsample""".split()  # noqa: SIM905
 )

@@ -90,8 +90,8 @@ def pad(node: ir.Node) -> Kernel:
     any_crop = min(begins + ends, default=0) < 0
 
     def surround(x: Tensor, number: float) -> Tensor:
-        x = layout.pad(x, *margins, value=number)  # first, since a crop may reach into the opposite margin
-        return layout.pad(x, *crops) if any_crop else x
+        x = layout.pad(x, margins[0], margins[1], number)  # first: a crop may reach into the other margin
+        return layout.pad(x, crops[0], crops[1]) if any_crop else x
 
     filler = input_at(node, 2)
     number = 0 if filler is None or 0 in static_shape(filler) else scalar_of(filler)
