@@ -36,5 +36,5 @@ def layer_disagreements(model, plan, samples) -> dict[str, Disagreement]:
 def assert_layers_agree(model, plan, samples, share=0.01):
     """Each layer differs in under `share` of its codes, and by one at most."""
     found = layer_disagreements(model, plan, samples)
-    assert found
-    assert not {name: each for name, each in found.items() if each.share >= share or each.largest > 1}
+    apart = {name: each for name, each in found.items() if each.share >= share or each.largest > 1}
+    assert found and not apart, apart

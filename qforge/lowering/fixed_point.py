@@ -7,7 +7,7 @@ from operator import add
 
 import numpy as np
 
-from qforge.lowering.primitives import Shape, Value, apply, cast, clamp, constant, emit, integer_type, view
+from qforge.lowering.primitives import Shape, Value, apply, cast, constant, emit, integer_type, view, where
 from qforge.quant.plan import Grid
 
 _TOTAL_BITS = 61  # of int64, leaving room to round
@@ -99,7 +99,7 @@ def on_grid(result: Result, grid: Grid | None) -> Value:
     if result.grid == grid:
         return result
     if result.data is not None:
-        return constant(grid.quantize(np.nan_to_num(result.tensor.values_of(result.data))), grid=grid)
+        return constant(grid.quantize(np.fmax(result.tensor.values_of(result.data), -np.inf)), grid=grid)
     return (
         _quantize(result, grid) if result.grid is None else _requantize(Accumulator([Term.of(result)]), grid)
     )
@@ -118,9 +118,9 @@ def _real_term(term: Term) -> Value:
 
 
 def _quantize(x: Value, grid: Grid) -> Value:
-    """As QuantizeLinear."""
+    """As QuantizeLinear. NaN becomes the lowest code, as in ONNX Runtime."""
     codes = apply("round", cast(x, np.float32) / grid.scale) + grid.zero_point
-    codes = clamp(codes, grid.dtype.qmin, grid.dtype.qmax)
+    codes = apply("min", where(codes > grid.dtype.qmin, codes, grid.dtype.qmin), grid.dtype.qmax)
     return cast(codes, grid.dtype.storage, grid)
 
 

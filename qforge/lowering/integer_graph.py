@@ -91,7 +91,8 @@ class _Lowering:
         results = RULES[node.op_type].lower(Site(node, self.plan, self.read, self.unrounded))
         results = results if isinstance(results, Sequence) else [results]
         for tensor, result in zip(node.outputs, results, strict=False):
-            self._store(tensor, reshaped(result, shape_of(tensor)), name_of(node))
+            if tensor.uses() or tensor.is_graph_output():
+                self._store(tensor, reshaped(result, shape_of(tensor)), name_of(node))
 
     def unrounded(self, tensor: ir.Value) -> Result:
         if tensor not in self._unrounded:

@@ -15,7 +15,7 @@ from qforge.quant.plan import Edge, Grid, QuantPlan
 
 _TYPES = frozenset(
     ir.DataType[name]
-    for name in "FLOAT FLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+    for name in "FLOAT FLOAT16 DOUBLE BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
 )
 
 

@@ -110,7 +110,7 @@ def _is_inside(path: Path, folder: Path) -> bool:
 
 
 def _runs_for(batch_size: int | None, inputs: Sequence[TensorSpec]) -> int:
-    """How many times the model runs on each set of files. Inputs that differ in their first axis are one sample."""
+    """How often the model runs on each set of files. Inputs whose first axes differ are one sample."""
     if not batch_size:
         return 1
     leading = {spec.shape[0] for spec in inputs if spec.shape}

@@ -89,17 +89,18 @@ def space_to_depth(site: Site) -> Result:
 def pad(site: Site) -> Result:
     x, pads, mode = site[0], site.constant(1, []), site.attribute("mode", "constant")
     axes = site.constant(3, range(x.rank))
-    margins = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
-    x = cut(x, {axis: range(max(0, -a), x.shape[axis] - max(0, -b)) for axis, (a, b) in margins.items()})
-    margins = {axis: (max(0, a), max(0, b)) for axis, (a, b) in margins.items() if max(a, b) > 0}
+    margins = list(zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True))
     if mode != "constant":
-        for axis, margin in margins.items():
-            x = take(x, np.pad(np.arange(x.shape[axis]), margin, mode), axis)
+        for axis, before, after in margins:
+            kept = np.arange(max(0, -before), x.shape[axis] - max(0, -after))
+            if before or after:
+                x = take(x, np.pad(kept, (max(0, before), max(0, after)), mode), axis)
         return x
     x, fill = with_filler(x, view(site[2], ()) if site.has(2) else 0, site)
-    for axis, margin in margins.items():
-        before, after = (expand(fill, with_size(x.shape, axis, size)) for size in margin)
-        x = concat([before, x, after], axis)
+    for axis, before, after in margins:
+        head, tail = (expand(fill, with_size(x.shape, axis, max(0, size))) for size in (before, after))
+        x = concat([head, x, tail], axis)
+        x = cut(x, {axis: range(max(0, -before), x.shape[axis] - max(0, -after))})
     return x
 
 

@@ -45,13 +45,15 @@ def lp_normalization(site: Site) -> Result:
     return where(equal(length, 0), 0, x / length)
 
 
-@rule("LayerNormalization RMSNormalization", Method.INTEGER, "no Mean or InvStdDev output")
-def layer_normalization(site: Site) -> Result:
+@rule("LayerNormalization RMSNormalization", Method.INTEGER, outputs=None)
+def layer_normalization(site: Site) -> list[Result]:
     x = site[0]
     axes = range(site.attribute("axis", -1) % x.rank, x.rank)
     shift = site.real(2) if site.has(2) else constant(0, np.float32)
     centre = site.node.op_type == "LayerNormalization"
-    return _normalize(x, axes, site.real(1), shift, site.attribute("epsilon", 1e-5), centre)
+    epsilon = site.attribute("epsilon", 1e-5)
+    mean, deviation = _moments(real(x), axes, epsilon, centre)
+    return [_normalize(x, axes, site.real(1), shift, epsilon, centre), mean, 1 / deviation]
 
 
 @rule("GroupNormalization InstanceNormalization", Method.INTEGER)
@@ -90,6 +92,13 @@ def _normalize(
             return Accumulator(terms, divisor=spread, divisor_peak=spread_peak)
 
     x = real(x)
-    if centre:
-        x = x - reduce("add", x, axes) / count
-    return x / apply("sqrt", reduce("add", x * x, axes) / count + epsilon) * gain + shift
+    mean, deviation = _moments(x, axes, epsilon, centre)
+    return (x - mean) / deviation * gain + shift
+
+
+def _moments(x: Value, axes: Sequence[int], epsilon: float, centre: bool) -> tuple[Value, Value]:
+    """In float: the mean, or 0 if x is not to be centred, and the root mean square around it."""
+    count = count_of(x, axes)
+    mean = reduce("add", x, axes) / count if centre else constant(0, x.dtype)
+    x = x - mean
+    return mean, apply("sqrt", reduce("add", x * x, axes) / count + epsilon)
