@@ -79,6 +79,7 @@ def run(arguments: list[str]) -> None:
         parser.error("Give --input_dir or --random_input")
     with events.listening(Terminal()):
         config = None if options.config is None else load_with_flags(options.config, {})
+        from qforge.lowering.qdq import compile_qdq
         from qforge.runtime import run_files
 
         run_files(
@@ -94,6 +95,7 @@ def run(arguments: list[str]) -> None:
             target_hardware=options.target_hardware,
             config=config,
             seed=options.seed,
+            compile_qdq=compile_qdq,
         )
 
 

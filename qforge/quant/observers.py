@@ -13,6 +13,7 @@ from qforge.errors import UserError, did_you_mean
 from qforge.quant.plan import Grid, IntType
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
+_GLIMPSES, _GLIMPSE_SIZE = 16, 256
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -30,6 +31,7 @@ class Observer:
         self.settings = settings
         self.low = 0.0
         self.high = 0.0
+        self._glimpses: list[Tensor] = []
 
     def observe(self, values: Tensor) -> None:
         flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)
@@ -39,13 +41,23 @@ class Observer:
         if not math.isfinite(high - low):
             raise FloatingPointError
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self._glimpses = [*self._glimpses[:_GLIMPSES], flat[:: len(flat) // _GLIMPSE_SIZE + 1].clone()]
         self.update(flat)
 
     def update(self, values: Tensor) -> None:
         """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
 
     def range(self, dtype: IntType) -> tuple[float, float]:
-        return self.low, self.high
+        """One step wider if the values fall halfway between codes, as pixels scaled to ±1 all do.
+
+        Ties go to the even code, so such a tensor would lose a bit, and gain the worst kind of noise.
+        """
+        steps = torch.cat([torch.zeros(1), *(glimpse.cpu() for glimpse in self._glimpses)])
+        steps /= grid_for(self.low, self.high, dtype).scale
+        ties = steps[(steps.frac().abs() - 0.5).abs() < 1e-3]
+        tied = len(ties) > len(steps) / 4 and len(ties.unique()) > 2
+        widening = 1 + tied / dtype.qmax
+        return self.low * widening, self.high * widening
 
 
 _OBSERVERS: dict[str, type[Observer]] = {"MinMax": Observer}
