@@ -100,9 +100,9 @@ def on_grid(result: Result, grid: Grid | None) -> Value:
         return result
     if result.data is not None:
         return constant(grid.quantize(np.fmax(result.tensor.values_of(result.data), -np.inf)), grid=grid)
-    return (
-        _quantize(result, grid) if result.grid is None else _requantize(Accumulator([Term.of(result)]), grid)
-    )
+    if result.grid is None:
+        return _quantize(result, grid)
+    return _requantize(Accumulator([Term.of(result)]), grid)
 
 
 def on_common_grid(values: list[Value], output: Grid | None) -> list[Value]:

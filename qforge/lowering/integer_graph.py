@@ -29,7 +29,7 @@ def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -
     feeds = {value: lowering.add_input(value) for value in graph.inputs}
     for node in nodes:
         lowering.add_node(node)
-    from_host = [value for value in graph.outputs if (node := value.producer()) and on_cpu(node)]
+    from_host = [value for value in graph.outputs if (producer := value.producer()) and on_cpu(producer)]
     to_host = host_inputs(graph) if from_host else []
     results = {v: real(lowering.read(v, None)) for v in (*graph.outputs, *to_host) if v not in from_host}
 
@@ -38,11 +38,11 @@ def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -
 
     def input_port(value: ir.Value) -> Port:
         spec = TensorSpec.of(value)
-        return Port(spec, names[feeds[value]], config and input_chain(config, spec))
+        return Port(spec, names[feeds[value]], input_chain(config, spec) if config else None)
 
     def output_port(value: ir.Value) -> Port:
         spec = host_output_spec(value) if value in from_host else TensorSpec.of(value)
-        chain = config and output_chain(config, spec, plan.tensor_grid(spec.name))
+        chain = output_chain(config, spec, plan.tensor_grid(spec.name)) if config else None
         return Port(spec, None if value in from_host else names[results[value]], chain)
 
     host = None

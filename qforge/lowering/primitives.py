@@ -74,10 +74,10 @@ class Value:
     def __neg__(self) -> "Value":
         return apply("negate", self)
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: "Value | float") -> "Value":
         return apply("less", self, other, dtype=bool)
 
-    def __gt__(self, other: "Operand") -> "Value":
+    def __gt__(self, other: "Value | float") -> "Value":
         return apply("less", other, self, dtype=bool)
 
     def __and__(self, other: "Operand") -> "Value":

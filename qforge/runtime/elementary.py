@@ -1,7 +1,7 @@
 """Transcendental functions that give the same bits on every machine.
 
-Maths libraries differ in the last place. These take float64 through + − × ÷ and exact changes of
-exponent in a fixed order, and are good to about 1e-10: far more than the FP32 they are rounded to.
+Maths libraries differ in the last place. These take float64 through + − × ÷ √ and exact changes of
+exponent in a fixed order, and are good to 4e-9: finer than the FP32 that they are rounded to.
 """
 
 import math
@@ -58,6 +58,13 @@ def sin(x: np.ndarray) -> np.ndarray:
 
 def cos(x: np.ndarray) -> np.ndarray:
     return sin(x + math.pi / 2)
+
+
+def atan(x: np.ndarray) -> np.ndarray:
+    x = np.clip(x, -1e100, 1e100)
+    for _ in range(3):  # each halves the angle
+        x = x / (1 + np.sqrt(1 + x * x))
+    return 8 * x * _horner(_ATANH_SERIES, -x * x)
 
 
 def power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:

@@ -70,4 +70,5 @@ FUNCTIONS: dict[str, Function] = {
     "erf": _in_float64(elementary.erf),
     "sin": _in_float64(elementary.sin),
     "cos": _in_float64(elementary.cos),
+    "atan": _in_float64(elementary.atan),
 }

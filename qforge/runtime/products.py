@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qforge.runtime.program import Tensor
 
+_ALL = slice(None)
 _MOST_PATCH_ELEMENTS = 1 << 23  # a convolution unfolds its input in bands of this size
 
 
@@ -31,16 +32,16 @@ def windows(
     """
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     extents = [(n - 1) * s + span for n, s, span in zip(positions, strides, spans, strict=True)]
-    sources, targets = [], []
+    sources, targets = [_ALL, _ALL], [_ALL, _ALL]
     for size, extent, pad, step in zip(x.shape[2:], extents, pads, spacing, strict=True):
         first = max(0, -(pad // step))
         end = max(first, min(size, -((pad - extent) // step)))
         sources.append(slice(first, end))
         targets.append(slice(pad + first * step, pad + end * step, step))
     padded = np.full((*x.shape[:2], *extents), fill, x.dtype)
-    padded[..., *targets] = x[..., *sources]
+    padded[tuple(targets)] = x[tuple(sources)]
     view = sliding_window_view(padded, spans, axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return view[..., *(slice(None, None, step) for step in (*strides, *dilations))]
+    return view[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))]
 
 
 def conv(
@@ -63,9 +64,9 @@ def conv(
     result = np.empty(out.shape, out.dtype)
     rows = max(1, _MOST_PATCH_ELEMENTS * out.shape[2] // patches.size)
     for start in range(0, out.shape[2], rows):
-        band = (..., slice(start, start + rows), *[slice(None)] * (rank - 1))
-        columns = patches[band].reshape(len(x), groups, depth, -1)
-        result[band] = _product(filters, columns, bound).reshape(result[band].shape)
+        band = slice(start, start + rows)
+        columns = patches[(_ALL,) * (2 + rank) + (band,)].reshape(len(x), groups, depth, -1)
+        result[:, :, band] = _product(filters, columns, bound).reshape(result[:, :, band].shape)
     return result
 
 

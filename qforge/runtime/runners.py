@@ -112,7 +112,7 @@ def _layer_outputs(graph: ir.Graph) -> list[str]:
     return [
         name_of(value)
         for value in computed
-        if (node := value.producer())
-        and node.op_type != "QuantizeLinear"
+        if (producer := value.producer())
+        and producer.op_type != "QuantizeLinear"
         and {reader.op_type for reader in value.consumers()} != {"QuantizeLinear"}
     ]

@@ -27,7 +27,10 @@ def run(program: Program, feeds: Sample, keep: Collection[str] = ()) -> dict[str
     if program.host:
         names = [port.spec.name for port in program.outputs if port.tensor is None]
         host_feeds = {name: stored[tensor] for name, tensor in host_inputs.items()}
-        results |= zip(names, _host_session(program.host.model).run(names, host_feeds), strict=True)
+        try:
+            results |= zip(names, _host_session(program.host.model).run(names, host_feeds), strict=True)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise UserError(f"ONNX Runtime cannot run the model's CPU part on this input: {error}") from error
     return results
 
 
@@ -102,5 +105,5 @@ def _host_session(model: bytes) -> Any:
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

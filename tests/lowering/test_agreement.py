@@ -81,6 +81,7 @@ OTHERS = {
         IMAGE, "y = GroupNormalization<num_groups=2>(x, s, b)", "float[2,4,11,12] y", s=(4,), b=(4,)
     ),
     "instance_norm": graph(IMAGE, "y = InstanceNormalization(x, s, b)", s=(4,), b=(4,)),
+    "lrn": graph(IMAGE, "y = LRN<size=3, alpha=0.5>(x)"),
     "lp_norm": graph(IMAGE, "y = LpNormalization<axis=1>(x)"),
     "max_pool": graph(
         IMAGE, "y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)"
@@ -117,6 +118,7 @@ OTHERS = {
     "resize_cubic": graph(IMAGE, 'y = Resize<mode="cubic">(x, , , sizes)', sizes=[2, 4, 17, 19]),
     "grid_sample": graph(f"{IMAGE}, float[2,9,9,2] g", "t = Sin(g)  y = GridSample(x, t)"),
 }
+INTO_DOMAIN = {"Log": "Exp", "Sqrt": "Exp", "Reciprocal": "Exp", "Tan": "Sin", "Asin": "Tanh", "Acos": "Tanh"}
 
 
 @pytest.mark.parametrize("dtype", [U8, S8, U4, IntType(3, signed=True)], ids=str)
@@ -139,7 +141,7 @@ def test_16_bit_layers_differ_by_one_code_at_most(name):
 @pytest.mark.parametrize("dtype", [U8, S16], ids=str)
 @pytest.mark.parametrize("op_type", sorted(set(FORMULAS) - {"Silu"}))
 def test_tables_agree(op_type, dtype):
-    into_domain = {"Log": "Exp", "Sqrt": "Exp", "Reciprocal": "Exp", "Tan": "Sin"}.get(op_type, "Neg")
+    into_domain = INTO_DOMAIN.get(op_type, "Neg")
     model = graph(IMAGE, f"p = {into_domain}(x)  y = {op_type}(p)")()
     sample = sample_for(model)
     plan = plan_for(model, sample, dtype)

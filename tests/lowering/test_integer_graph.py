@@ -205,12 +205,12 @@ def test_processors_are_compiled_in_only_with_a_config(tmp_path):
 def test_all_unsupported_nodes_are_listed_with_their_reasons():
     model = model_of(
         """g (float[1,1,4,4] x, int64[8] pads) => (float[1,1,4,4] a, float[1,1,4,4] b, int64[] i, float[] r) {
-            a = LRN<size=1>(x)  b = Pad(x, pads)  m, i = MaxPool<kernel_shape=[2,2]>(x)  r = Relu(x)
+            a = Hardmax(x)  b = Pad(x, pads)  m, i = MaxPool<kernel_shape=[2,2]>(x)  r = Relu(x)
         }"""
     )
     assert why_unsupported(model.graph[3]) is None
     with pytest.raises(
-        UserError, match=r"(?s)LRN_0.*no LRN.*Pad_1.*'pads' must be a constant.*MaxPool_2.*'i'"
+        UserError, match=r"(?s)Hardmax_0.*no Hardmax.*Pad_1.*'pads' must be a constant.*MaxPool_2.*'i'"
     ):
         lower(model, QuantPlan())
 

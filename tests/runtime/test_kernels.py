@@ -24,6 +24,7 @@ def mapped(function, *operands, dtype=None):
         ("log", np.abs(WIDE) ** 3, 0),
         ("tanh", WIDE, 0),
         ("erf", WIDE, 0),
+        ("atan", WIDE, 0),
         ("sin", WIDE, 1e-11),
         ("cos", WIDE, 1e-11),
     ],

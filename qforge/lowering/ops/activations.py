@@ -46,15 +46,28 @@ def _selu(x: Value, site: Site) -> Value:
     return _elu(x, site.attribute("alpha", 1.6732632423543772)) * site.attribute("gamma", 1.0507009873554805)
 
 
+def _cosh(x: Value) -> Value:
+    return (apply("exp", x) + apply("exp", -x)) * 0.5
+
+
+def _shrink(x: Value, site: Site) -> Value:
+    limit, bias = site.attribute("lambd", 0.5), site.attribute("bias", 0.0)
+    return where(x < -limit, x + bias, where(x > limit, x - bias, 0))
+
+
 def _primitive(function: str) -> Formula:
     return lambda x, site: apply(function, x)
 
 
 FORMULAS: dict[str, Formula] = {
     "Abs": _primitive("abs"),
+    "Acos": lambda x, site: apply("atan", apply("sqrt", (1 - x) / (x + 1))) * 2,
+    "Asin": lambda x, site: apply("atan", x / apply("sqrt", (1 - x) * (x + 1))),
+    "Atan": _primitive("atan"),
     "Ceil": lambda x, site: -apply("floor", -x),
     "Celu": lambda x, site: _elu(x / site.attribute("alpha", 1.0), 1.0) * site.attribute("alpha", 1.0),
     "Cos": _primitive("cos"),
+    "Cosh": lambda x, site: _cosh(x),
     "Elu": lambda x, site: _elu(x, site.attribute("alpha", 1.0)),
     "Erf": _primitive("erf"),
     "Exp": _primitive("exp"),
@@ -69,10 +82,12 @@ FORMULAS: dict[str, Formula] = {
     "Reciprocal": lambda x, site: 1 / x,
     "Round": _primitive("round"),
     "Selu": _selu,
+    "Shrink": _shrink,
     "Sigmoid": lambda x, site: _sigmoid(x),
     "Sign": lambda x, site: cast(x > 0, x.dtype) - cast(x < 0, x.dtype),
     "Silu": lambda x, site: x * _sigmoid(x),
     "Sin": _primitive("sin"),
+    "Sinh": lambda x, site: apply("tanh", x) * _cosh(x),
     "Softplus": lambda x, site: _softplus(x),
     "Softsign": lambda x, site: x / (apply("abs", x) + 1),
     "Sqrt": _primitive("sqrt"),

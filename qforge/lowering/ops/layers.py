@@ -13,12 +13,14 @@ from qforge.lowering.fixed_point import Accumulator, Result, Term, peak_of, real
 from qforge.lowering.primitives import (
     Value,
     along,
+    cast,
     constant,
     emit,
     flip,
     integer_type,
     transpose,
     view,
+    with_size,
 )
 from qforge.lowering.rules import Method, Site, rule
 
@@ -32,13 +34,12 @@ class _Filters:
     zero: np.ndarray
     bias: Value | None
 
-    def in_float(self) -> "_Filters":
+    def real(self) -> Value:
         if self.scale is None:
-            return self
+            return self.weight
         by_channel = along(0, self.weight.rank)
-        weight = Accumulator([Term(self.weight, 1.0, 0)])
-        floats = (real(weight) - self.zero.reshape(by_channel)) * self.scale.reshape(by_channel)
-        return _Filters(floats, None, np.zeros(1, np.float32), self.bias)
+        steps = cast(self.weight, np.float32) - self.zero.reshape(by_channel)
+        return steps * self.scale.reshape(by_channel)
 
     def weight_sums(self) -> np.ndarray:
         """For each channel, a limit on Σ |code − zero point|."""
@@ -62,35 +63,25 @@ def _filters(site: Site, channels: int) -> _Filters:
     )
 
 
-def _layer(
-    kind: str, x: Value, filters: _Filters, shape: Sequence[int], axis: int, **attributes: Any
-) -> Result:
-    """Accumulates in integers if the input and the weights both are; `axis` is the output's channels."""
-    by_channel = along(axis, len(shape))
+def _layer(kind: str, x: Value, filters: _Filters, shape: Sequence[int], **attributes: Any) -> Result:
+    """Accumulates in integers if the input and the weights both are. The output's channels are on axis 1."""
+    by_channel = along(1, len(shape))
+    bias = filters.bias and view(filters.bias, with_size(by_channel, 1, shape[1]))
     if x.grid is None or filters.scale is None:
-        x, filters = real(x), filters.in_float()
         zero = constant(0, np.float32)
-        total = emit(kind, [x, zero, filters.weight, zero], shape, np.float32, bound=None, **attributes)
-        return total if filters.bias is None else total + view(filters.bias, _sized(by_channel, shape[axis]))
+        total = emit(kind, [real(x), zero, filters.real(), zero], shape, np.float32, bound=None, **attributes)
+        return total if bias is None else total + bias
 
     peak = filters.weight_sums() * peak_of(x)
-    zeros = (
-        constant(x.grid.zero_point, x.dtype),
-        constant(filters.zero.reshape(along(0, filters.weight.rank))),
-    )
-    inputs = [x, zeros[0], filters.weight, zeros[1]]
+    weight_zero = constant(filters.zero.reshape(along(0, filters.weight.rank)))
+    inputs = [x, constant(x.grid.zero_point, x.dtype), filters.weight, weight_zero]
     total = emit(kind, inputs, shape, integer_type(peak), bound=int(peak.max()), **attributes)
     scale = filters.scale.astype(np.float64) * float(x.grid.scale)
     exact = Accumulator([Term(total, scale.reshape(by_channel), peak.reshape(by_channel))])
-    if filters.bias is None:
+    if bias is None:
         return exact
-    bias = view(filters.bias, _sized(by_channel, shape[axis]))
     # The bias joins in 64 bits after the multiplication, so it need not lie on the accumulator's grid.
     return real(exact) + bias if bias.data is None else replace(exact, bias=bias.data)
-
-
-def _sized(shape: Sequence[int], size: int) -> list[int]:
-    return [size if each == -1 else each for each in shape]
 
 
 def _geometry(site: Site) -> dict[str, list[int]]:
@@ -107,14 +98,14 @@ def _geometry(site: Site) -> dict[str, list[int]]:
 def fully_connected(site: Site) -> Result:
     x, channels = site[0], site.shape[-1]
     rows = math.prod(x.shape[:-1])
-    return _layer("matmul", view(x, (rows, x.shape[-1])), _filters(site, channels), (rows, channels), 1)
+    return _layer("matmul", view(x, (rows, x.shape[-1])), _filters(site, channels), (rows, channels))
 
 
 @rule("Conv", Method.INTEGER)
 def conv(site: Site) -> Result:
     geometry = _geometry(site) | {"spacing": [1] * (len(site.shape) - 2)}
     filters = _filters(site, site.shape[1])
-    return _layer("conv", site[0], filters, site.shape, 1, groups=site.attribute("group", 1), **geometry)
+    return _layer("conv", site[0], filters, site.shape, groups=site.attribute("group", 1), **geometry)
 
 
 @rule("ConvTranspose", Method.INTEGER)
@@ -130,7 +121,7 @@ def conv_transpose(site: Site) -> Result:
     given = _geometry(site)
     pads = [(k - 1) * d - pad for k, d, pad in zip(kernel, given["dilations"], given["pads"], strict=True)]
     geometry = given | {"pads": pads, "strides": [1] * len(kernel), "spacing": given["strides"]}
-    return _layer("conv", site[0], filters, site.shape, 1, groups=groups, **geometry)
+    return _layer("conv", site[0], filters, site.shape, groups=groups, **geometry)
 
 
 def _pool(site: Site, function: str, x: Value, fill: float, dtype: np.dtype) -> Value:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from qforge.lowering.fixed_point import Accumulator, Result, Term, centred, peak_of, real
 from qforge.lowering.ops.reductions import count_of
-from qforge.lowering.primitives import Value, apply, cast, constant, equal, lookup, reduce, view, where
+from qforge.lowering.primitives import Value, apply, cast, constant, emit, equal, lookup, reduce, view, where
 from qforge.lowering.rules import Method, Site, rule
 
 _EXP_ONE = 1 << 30  # exp(0) in Softmax's table
@@ -43,6 +44,17 @@ def lp_normalization(site: Site) -> Result:
     else:
         length = apply("sqrt", reduce("add", x * x, axes))
     return where(equal(length, 0), 0, x / length)
+
+
+@rule("LRN", Method.FLOAT)
+def local_response_normalization(site: Site) -> Result:
+    x, size = site.real(0), site.attribute("size")
+    squares = view(x * x, (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    window: dict[str, Any] = {"kernel": [size, 1], "pads": [(size - 1) // 2, 0]}
+    window |= {"strides": [1, 1], "dilations": [1, 1]}
+    total = emit("pool", [squares, constant(0, x.dtype)], squares.shape, x.dtype, function="add", **window)
+    energy = view(total, x.shape) * (site.attribute("alpha", 1e-4) / size) + site.attribute("bias", 1.0)
+    return x / apply("power", energy, site.attribute("beta", 0.75))
 
 
 @rule("LayerNormalization RMSNormalization", Method.INTEGER, outputs=None)

@@ -5,6 +5,7 @@ such as 1/4, so many results are exact ties, which the Q/DQ model settles by its
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -21,7 +22,7 @@ from qforge.lowering.rules import Method, Site, rule
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
 _TIE = 1e-6  # this close to halfway is halfway
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
@@ -92,7 +93,7 @@ def _resized_axes(site: Site) -> list[_Axis]:
     resized = []
     for position, axis in enumerate(axes):
         scale, size = np.float32(scales[position]), shape[axis]
-        crop = region[:, position] if mode == "tf_crop_and_resize" else np.float32([0, 1])
+        crop = region[:, position] if mode == "tf_crop_and_resize" else np.array([0, 1], np.float32)
         sources = _sources(mode, size, site.shape[axis], scale, *crop)
         if not np.array_equal(sources, np.arange(size)):
             resized.append(_Axis(axis, size, scale, sources))
