@@ -33,11 +33,14 @@ class SolverSettings:
     columns: int = setting(20000, "Input patches sampled for a layer's statistics.", minimum=1)
     min_columns_per_input: int = setting(8, "Wide layers get at least this many for each input.", minimum=1)
     max_columns_per_input: int = setting(
-        512, "Narrow layers get at most this many for each input.", minimum=1
+        256, "Narrow layers get at most this many for each input.", minimum=1
     )
     max_inputs: int = setting(8192, "A wider layer is solved in independent slices of this size.", minimum=1)
     damping: float = setting(0.01, "Pull towards the float weights, in mean input variances.", minimum=1e-6)
     scarcity_damping: float = setting(0.3, "Added damping when inputs outnumber patches.", minimum=0)
+    shrinkage: float = setting(
+        1.0, "How far sampling noise is discounted when undoing earlier layers' errors.", minimum=0
+    )
     scale_candidates: int = setting(24, "Weight scales tried for each channel.", minimum=1)
     smallest_scale: float = setting(0.5, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
     largest_scale: float = setting(1.25, "The last of them.", minimum=1)
@@ -114,7 +117,9 @@ class MethodSettings:
     enable_solver: bool = setting(False, "Choose weights, scales and biases in closed form.")
     enable_bias_correction: bool = setting(False, "Remove each layer's mean error through its bias.")
     enable_qdrop: bool = setting(False, "BRECQ with activations left in float at random while it learns.")
-    enable_auto: bool = setting(False, "Choose the cheapest mix of types that meets the goal in `quant.auto`.")
+    enable_auto: bool = setting(
+        False, "Choose the cheapest mix of types that meets the goal in `quant.auto`."
+    )
     extra_methods: list[str] = setting([], "Registered methods to run on each layer after the built-in ones.")
     init: str = setting("solve", "Where the learned methods start.", choices=("solve", "nearest"))
     auto: AutoSettings = setting(AutoSettings(), "The goal of `quant=auto`.")

@@ -14,6 +14,7 @@ from qforge.quant.plan import Grid, IntType
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
+_CACHED_ELEMENTS = 1 << 19
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -83,13 +84,11 @@ def observer_class(name: str) -> type[Observer]:
 class HistogramObserver(Observer):
     """Bins span ± a power of two and grow by merging pairs, so order and batch size do not matter."""
 
-    _EXACT_COUNT = 1 << 24  # `histc` counts in FP32
-
     def __init__(self, settings: QuantConfig) -> None:
         super().__init__(settings)
         self._bins = settings.observer.bins
         self._reach = 2.0**-60
-        self._counts = torch.zeros(2 * self._bins, dtype=torch.float64)
+        self._counts = torch.zeros(2 * self._bins, dtype=torch.int64)
 
     def update(self, values: Tensor) -> None:
         self._counts = self._counts.to(values.device)
@@ -98,15 +97,16 @@ class HistogramObserver(Observer):
             self._reach *= 2.0**growth
             merged = self._counts.view(-1, min(2**growth, self._bins)).sum(1)
             self._counts = torch.nn.functional.pad(merged, (self._bins - len(merged) // 2,) * 2)
-        for part in values.split(self._EXACT_COUNT):
-            self._counts += torch.histc(part, 2 * self._bins, -self._reach, self._reach)
+        for part in values.split(_CACHED_ELEMENTS if values.is_cpu else len(values)):
+            bins = (part * (self._bins / self._reach)).floor_().add_(self._bins).int()
+            self._counts += torch.bincount(bins, minlength=2 * self._bins)
 
     def range(self, dtype: IntType) -> tuple[float, float]:
         if 2**dtype.bits > self._bins // 2 or self.low == self.high:  # the grid is finer than the bins
             return self.low, self.high
         width = self._reach / self._bins
         centres = (np.arange(-self._bins, self._bins) + 0.5) * width
-        low, high = self.search(centres, self._counts.cpu().numpy(), dtype)
+        low, high = self.search(centres, self._counts.double().cpu().numpy(), dtype)
         return max(low, self.low), min(high, self.high)
 
     def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:

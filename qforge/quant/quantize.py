@@ -12,6 +12,7 @@ from qforge.quant.plan import QuantPlan
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
 from qforge.quant.scheme import Scheme
+from qforge.quant.ties import break_ties
 from qforge.quant.weights import round_to_nearest
 
 
@@ -31,6 +32,7 @@ def quantize(
     if settings.enable_easy_quant:
         fixed = unclipped_groups(network.model.graph, annotation)
         search_activation_scales(network, plan, samples, fixed, settings.easy_quant, seed)
+    break_ties(network.nodes, plan)
     for node, dtype in annotation.weight_types.items():
         plan.weights[name_of(node)] = round_to_nearest(node, dtype, plan, settings)
     reconstruction.run(samples, work_folder or Path(tempfile.gettempdir()))

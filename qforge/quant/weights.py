@@ -12,6 +12,7 @@ from qforge.quant.plan import Edge, IntType, LayerWeights, QuantPlan
 
 _LARGEST_BIAS = 2**30  # half of int32: the other half is for the products
 _SMALLEST_RANGE = 1e-15
+_NEGLIGIBLE = 1e-3  # of a layer's largest weight: channels that training has all but switched off
 
 
 def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: QuantConfig) -> LayerWeights:
@@ -30,7 +31,7 @@ def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: Q
         dtype, weight, scale, zero_point.astype(dtype.storage), axis, bias, integer_bias=False
     )
     layer = replace(layer, scale=np.maximum(scale, least_scale(node, layer, plan, settings)))
-    if (raised := int(np.count_nonzero((layer.scale > scale) & (extent > 0)))) > 0:
+    if raised := np.count_nonzero((layer.scale > scale) & (extent > _NEGLIGIBLE * extent.max())):
         events.note(f"{node.name}: raised {raised} weight scales so that the bias fits in 32 bits.")
     return settle_bias(node, replace(layer, codes=_nearest_codes(weight, layer)), plan, settings)
 

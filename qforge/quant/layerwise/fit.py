@@ -78,23 +78,28 @@ class LayerFitter:
             min(constants.columns, constants.max_columns_per_input * matrix.width),
         )
         drawn = draw_positions(matrix.positions * self._training, columns, streams.network.device)
+        halves = drawn.tensor_split(2)
         chunk = math.ceil(_CHUNK_ELEMENTS[drawn.device.type] / (matrix.groups * matrix.inputs))
 
         def run(rows: slice) -> Tensors:
             results = streams.run_float(piece, cut.float, rows, also=(output,))
-            first, stop = rows.start * matrix.positions, rows.stop * matrix.positions
-            here = drawn[(drawn >= first) & (drawn < stop)] - first
             if (count := min(rows.stop, self._training) - rows.start) > 0:
                 x = streams.fake_quantized.read(node, 0, cut.quantized[source][rows])
                 y = results[output]
                 if shortcut:
                     y = y + (cut.float[shortcut][rows] - cut.quantized[shortcut][rows])
                 accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
-                for positions in here.split(chunk) if len(here) else ():
-                    accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions))
+                for half, own in enumerate(halves):
+                    here = own[(own >= rows.start * matrix.positions) & (own < rows.stop * matrix.positions)]
+                    for positions in (here - rows.start * matrix.positions).split(chunk) if len(here) else ():
+                        accumulator.add(
+                            matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half
+                        )
             return results
 
-        return streams.advance_float(piece, cut.float, run), accumulator.finish(constants.pooled_weight * (matrix.positions > 1))
+        return streams.advance_float(piece, cut.float, run), accumulator.finish(
+            constants.pooled_weight * (matrix.positions > 1)
+        )
 
 
 def _shortcut(node: ir.Node, cut: Cut) -> str | None:

@@ -25,9 +25,12 @@ class Solver(LayerMethod):
         def restored(columns: Tensor) -> Tensor:
             return columns.take_along_dim(order.argsort()[..., None], 1).mT
 
+        covariance, noise = map(
+            ordered, (problem.statistics.error_covariance, problem.statistics.sampling_noise)
+        )
         # Every slice of a very wide layer sees the whole error, and must undo only its share.
-        correction = torch.cholesky_solve(ordered(problem.statistics.error_covariance), factor)
-        target = ordered(problem.weight) + correction / problem.matrix.slices
+        correction = _correction(covariance, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
+        target = ordered(problem.weight) + correction
 
         narrow = problem.matrix.inputs <= constants.search_inputs
         thorough = narrow or problem.dtype.bits <= constants.search_bits
@@ -78,6 +81,18 @@ class Solver(LayerMethod):
         zero_point = torch.zeros_like(full) if dtype.signed else (-low / full).round()
         ratios = [1.0, *torch.linspace(constants.smallest_scale, constants.largest_scale, count - 1).tolist()]
         return [(torch.maximum(full * ratio, problem.least_scale), zero_point) for ratio in ratios]
+
+
+def _correction(covariance: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
+    """The change of weights that undoes inherited error, less the share of it that is only fitted noise.
+
+    Most of what 8-bit activations add cannot be predicted, and a wide layer that tried would add to it.
+    """
+    signal, chance = (
+        torch.linalg.solve_triangular(factor, side, upper=False) for side in (covariance, noise)
+    )
+    trust = (1 - chance.square().sum() / signal.square().sum()).nan_to_num(0.0).clamp(0, 1)
+    return torch.linalg.solve_triangular(factor.mT, signal * trust, upper=True)
 
 
 def _errors_after_feedback(

@@ -1,0 +1,29 @@
+"""Keeps sums and averages from landing exactly halfway between two codes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from qforge.graph import name_of
+from qforge.quant.plan import Edge, QuantPlan
+
+_SUMS = ("Add", "Sub")
+_AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
+_NUDGE = 1 + 2**-12
+
+
+def break_ties(nodes: Iterable[ir.Node], plan: QuantPlan) -> None:
+    """After a saturated ReLU6, scales can stand in a whole ratio, and then up to half of all results are ties.
+
+    Integer hardware and a float runtime settle those differently. A slightly wider grid has none.
+    """
+    for node in nodes:
+        group = plan.tensors.get(name_of(node.outputs[0])) if node.op_type in (*_SUMS, *_AVERAGES) else None
+        read = plan.edge_grid(Edge(name_of(node), 0))
+        if group is not None and read is not None:
+            grid = plan.groups[group]
+            ratio = grid.scale / read.scale
+            if abs(ratio - round(ratio)) < 1e-6 and round(ratio) >= (2 if node.op_type in _SUMS else 1):
+                plan.groups[group] = replace(grid, scale=float(np.float32(grid.scale * _NUDGE)))
