@@ -1,0 +1,66 @@
+"""Building into a folder that already holds a build, and files of the user's."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from qforge import pipeline
+from qforge.errors import UserError
+from tests.end_to_end.project import TINY, contents
+
+OWN_FILES = {"notes.txt": b"mine", "axera/compiled.axmodel": b"from the vendor's tool"}
+
+
+@pytest.fixture
+def earlier(qforge):
+    qforge(*TINY, "output_dir=out")
+    for name, data in OWN_FILES.items():
+        Path("out", name).write_bytes(data)
+    return contents("out")
+
+
+def test_a_new_build_replaces_the_earlier_one_and_keeps_the_users_files(qforge, earlier):
+    qforge(*TINY, "output_dir=out", "target=generic", "quant.weight_bits=4")
+    now = contents("out")
+    assert now["quant/model.qdq.onnx"] != earlier["quant/model.qdq.onnx"]
+    assert "axera/pulsar2.json" not in now
+    assert OWN_FILES.items() <= now.items()
+
+
+def test_a_build_that_fails_at_its_last_stage_changes_nothing(qforge, earlier, monkeypatch):
+    def fail(*_):
+        raise UserError("the disk is full")
+
+    monkeypatch.setattr(pipeline, "build_context", fail)
+    qforge(*TINY, "output_dir=out", "quant.weight_bits=4", status=2)
+    assert contents("out") == earlier
+
+
+def test_ctrl_c_changes_nothing_and_the_curves_were_on_disk_before_it(earlier):
+    command = [sys.executable, "-m", "qforge", *TINY, "output_dir=out", "quant=adaround"]
+    with subprocess.Popen(
+        [*command, "quant.finetune_block_size=1", "quant.finetune_epochs=300"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+    ) as build:
+        next(line for line in build.stdout if "stem" in line and "dB" in line)  # the first of three blocks
+        build.send_signal(signal.SIGSTOP)
+        try:
+            newest = max(Path("out/tensorboard").rglob("events.*"), key=lambda path: path.stat().st_mtime)
+            tags = [
+                value.tag for event in EventFileLoader(str(newest)).Load() for value in event.summary.value
+            ]
+        finally:
+            build.send_signal(signal.SIGINT)
+            build.send_signal(signal.SIGCONT)
+        errors = build.communicate()[1]
+    assert tags.count("AdaRound/stem/reconstruction") > 1
+    assert (build.returncode, errors.strip()) == (130, "Interrupted.")
+    assert contents("out") == earlier
+    assert not list(Path("out").glob(".*"))

@@ -1,0 +1,72 @@
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from qforge.errors import UserError
+from qforge.output_folder import CONTEXT_FILE, files_in, staging
+
+
+def publish(folder, files):
+    with staging(folder) as stage:
+        for name, text in files.items():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            (stage / name).write_text(text)
+        (stage / CONTEXT_FILE).write_text(json.dumps({"files": list(files)}))
+
+
+def texts(folder):
+    return {name: (folder / name).read_text() for name in files_in(folder) if name != CONTEXT_FILE}
+
+
+def test_only_the_last_builds_own_files_are_removed(tmp_path):
+    publish(tmp_path, {"a": "1", "old/deep/b": "1", "mixed/c": "1"})
+    (tmp_path / "mixed/mine").write_text("mine")
+    publish(tmp_path, {"a": "2"})
+    assert texts(tmp_path) == {"a": "2", "mixed/mine": "mine"}
+    assert not (tmp_path / "old").exists()
+
+
+def test_a_first_build_that_fails_leaves_no_folder(tmp_path):
+    with pytest.raises(KeyboardInterrupt), staging(tmp_path / "out") as stage:
+        (stage / "half").write_text("")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("obstacle", ["quant", "quant/plan/mine"])
+def test_nothing_moves_if_one_file_cannot(tmp_path, obstacle):
+    publish(tmp_path, {"a": "1"})
+    (tmp_path / obstacle).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / obstacle).write_text("mine")
+    with pytest.raises(UserError, match="in the way"):
+        publish(tmp_path, {"a": "2", "quant/plan": "2"})
+    assert texts(tmp_path) == {"a": "1", obstacle: "mine"}
+
+
+@pytest.mark.parametrize("context", ["", "[]", '{"files": 3}', '{"files": ["../outside", "link/outside"]}'])
+def test_a_damaged_context_removes_nothing(tmp_path, context):
+    folder = tmp_path / "out"
+    folder.mkdir()
+    (folder / "link").symlink_to(tmp_path)
+    (folder / CONTEXT_FILE).write_text(context)
+    (tmp_path / "outside").write_text("mine")
+    publish(folder, {"a": "1"})
+    assert (tmp_path / "outside").read_text() == "mine"
+
+
+def test_ctrl_c_waits_until_every_file_has_moved(tmp_path, monkeypatch, request):
+    publish(tmp_path, {"a": "1", "b": "1"})
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    move = Path.replace
+
+    def interrupted_move(source, destination):
+        signal.raise_signal(signal.SIGINT)
+        return move(source, destination)
+
+    monkeypatch.setattr(Path, "replace", interrupted_move)
+    with pytest.raises(KeyboardInterrupt):
+        publish(tmp_path, {"a": "2", "b": "2"})
+    assert texts(tmp_path) == {"a": "2", "b": "2"}
