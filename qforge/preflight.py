@@ -7,16 +7,22 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qforge import lowering
-from qforge.config.schema import BuildConfig
+from qforge.analysis.node_types import check_types
+from qforge.analysis.user_metric import UserMetric, load_metric
+from qforge.config.schema import BuildConfig, ModelType
+from qforge.config.unused import warn_about_unused_settings
 from qforge.engine import ops
 from qforge.errors import UserError
 from qforge.frontend import load_model
 from qforge.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.quant.annotate import annotate
+from qforge.quant.annotate import annotate, state_links
+from qforge.quant.imported import import_qdq
 from qforge.quant.layerwise.method import method_class
 from qforge.quant.observers import observer_class
-from qforge.quant.plan import Grid, IntType
+from qforge.quant.plan import Grid, IntType, QuantPlan
+from qforge.quant.scheme import Scheme
+from qforge.saved_build import RESTARTS, QuantizedModel, load_build
 from qforge.targets import Target, select_target
 
 
@@ -25,16 +31,54 @@ class Prepared:
     target: Target
     model: ir.Model
     """Canonical, and rewritten to the target's limits."""
+    quantized: QuantizedModel | None
+    """Set if the model came with its scales."""
+    metric: UserMetric | None
 
 
 def prepare(config: BuildConfig) -> Prepared:
     _import_plugins(config)
+    metric = load_metric(config.eval.metric) if config.eval.metric else None
     target = select_target(config)
-    model = target.adapt(load_model(config))
+    if config.quant.enable_auto and config.model_type == ModelType.ONNX:
+        from qforge.quant.auto.goal import read_goal  # SciPy is slow to import
+
+        read_goal(config.quant.auto, target.scheme, has_judge=metric is not None)
+    quantized, earlier = _load_quantized(config, target)
+    warn_about_unused_settings(config, earlier)
+    model = quantized.original if quantized else target.adapt(load_model(config))
     _refuse_unsupported(config, model, target)
     _check_processors(config, model)
-    annotate(model.graph, config.quant, target.scheme)
-    return Prepared(target, model)
+    if quantized:
+        state_links(model.graph, config.quant.state_pairs)
+        _refuse_foreign_types(config, quantized.plan, target.scheme)
+    else:
+        annotation = annotate(model.graph, config.quant, target.scheme)
+        if config.quant.check:
+            check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
+    return Prepared(target, model, quantized, metric)
+
+
+def _load_quantized(config: BuildConfig, target: Target) -> tuple[QuantizedModel | None, BuildConfig | None]:
+    if config.model_type in RESTARTS:
+        return load_build(config)
+    if config.model_type == ModelType.QuantONNX:
+        model, plan = import_qdq(config, target.adapt)
+        return QuantizedModel(model, model, plan), None
+    return None, None
+
+
+def _refuse_foreign_types(config: BuildConfig, plan: QuantPlan, scheme: Scheme) -> None:
+    for kind, offered, found in (
+        ("activations", scheme.activation_bits, plan.groups),
+        ("weights", scheme.weight_bits, plan.weights),
+    ):
+        for name, rounded in found.items():
+            if rounded.dtype.bits not in offered:
+                raise UserError(
+                    f"{config.input} has {rounded.dtype} {kind} at {name!r}, "
+                    f"but {scheme.name} has only {', '.join(map(str, offered))} bits."
+                )
 
 
 def _import_plugins(config: BuildConfig) -> None:

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+HEALTHY_DB = 20.0
+"""An output with a lower SQNR, a cosine under 0.995, is worth looking into."""
+
 _EXACT_DB = 200.0  # stands for infinity, which JSON lacks
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
@@ -14,10 +18,15 @@ class Similarity:
     noise: float = 0.0
     product: float = 0.0
     count: int = 0
+    skipped: int = 0
 
     def add(self, exact: np.ndarray, approximate: np.ndarray) -> None:
-        reference = exact.astype(np.float64).ravel()
-        error = approximate.ravel() - reference
+        """Where `exact` is not finite there is nothing to be near. Elsewhere, NaN is the worst error."""
+        reference, other = exact.astype(np.float64).ravel(), approximate.astype(np.float64).ravel()
+        if not (finite := np.isfinite(reference)).all():
+            self.skipped += int(finite.size - finite.sum())
+            reference, other = reference[finite], other[finite]
+        error = np.nan_to_num(other, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST) - reference
         self.signal += float(np.square(reference).sum())
         self.noise += float(np.square(error).sum())
         self.product += float((reference * error).sum())
@@ -25,9 +34,9 @@ class Similarity:
 
     @property
     def sqnr_db(self) -> float:
-        if not self.noise:
-            return _EXACT_DB
-        return min(10 * math.log10(self.signal / self.noise), _EXACT_DB) if self.signal else -_EXACT_DB
+        if not (self.noise and self.signal):
+            return -_EXACT_DB if self.noise else _EXACT_DB
+        return float(np.clip(10 * math.log10(self.signal / self.noise), -_EXACT_DB, _EXACT_DB))
 
     @property
     def cosine(self) -> float:
@@ -37,3 +46,6 @@ class Similarity:
     @property
     def mse(self) -> float:
         return self.noise / max(self.count, 1)
+
+    def figures(self) -> dict[str, float]:
+        return {"sqnr_db": self.sqnr_db, "cosine": self.cosine}

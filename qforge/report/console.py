@@ -1,8 +1,10 @@
 """Progress bars, notes and the closing summary. Users' names are shown as text, never read as markup."""
 
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from qforge.analysis.similarity import HEALTHY_DB
 from qforge.events import Advance, Sink
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
+_MOST_SLICES = 6
 
 
 class ConsoleSink(Sink):
@@ -79,18 +83,37 @@ class ConsoleSink(Sink):
         self._console.print(f"\nBuilt in {seconds:.1f} s.", style="bold green")
         self._console.print(table, soft_wrap=False)
         self._console.print(f"Files in {folder}:", style="bold")
-        for name, purpose in _LANDMARKS.items():
-            for file in (file for file in files if file.endswith(name)):
-                self._console.print(f"  {file:<28}{purpose}")
-        self._console.print(f"  {'tensorboard/':<28}curves: tensorboard --logdir this folder")
+        shown = {file: what for name, what in _LANDMARKS.items() for file in files if file.endswith(name)}
+        if (folder / "tensorboard").is_dir():
+            shown["tensorboard/"] = "curves: tensorboard --logdir this folder"
+        for file, what in shown.items():
+            self._console.print(f"  {file:<{max(map(len, shown))}}  {what}")
+        for diagnosis in metrics["diagnoses"]:
+            self._advise(diagnosis)
+        if _is_poor(metrics) and not any(file.endswith(".mmd") for file in files):
+            self._console.print(
+                "\nTo find the layers that cause the loss, set quant.precision_analysis=true."
+            )
+
+    def _advise(self, diagnosis: dict[str, Any]) -> None:
+        self._console.print(Text.assemble(("\nDiagnosis: ", "bold yellow"), diagnosis["message"]))
+        if diagnosis["overrides"]:
+            self._console.print(f"  On the command line:  {shlex.join(diagnosis['overrides'])}")
+            self._console.print(f"  Or in a config file:  {', '.join(diagnosis['config'])}")
 
 
 _LANDMARKS = {
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     ".qfx": "the integer program, for `qforge run`",
+    "quant/layer_configs.json": "the types that quant=auto chose",
+    "precision_analysis_table.txt": "each layer against the float model",
     "metrics.json": "these figures",
 }
+
+
+def _is_poor(metrics: dict[str, Any]) -> bool:
+    return any(output["sqnr_db"] < HEALTHY_DB for output in metrics["outputs"].values())
 
 
 def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -99,14 +122,29 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "top1" in metrics:
         yield "Top-1", f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%"
     for name, values in metrics.get("metric", {}).items():
-        yield name, f"float {values['float']:.4g}, quantized {values['quantized']:.4g}"
+        yield name, f"float {_score(values['float'])}, quantized {_score(values['quantized'])}"
     for name, output in metrics["outputs"].items():
-        yield f"Output {name}", f"SQNR {output['sqnr_db']:.1f} dB, cosine {output['cosine']:.5f}"
+        yield f"Output {name}", _similarity(output)
+        for part, figures in islice(output.get("slices", {}).items(), _MOST_SLICES):
+            yield f"  slice {part}", _similarity(figures)
+    for name, shares in metrics.get("varying_outputs", {}).items():
+        yield (
+            f"Output {name}",
+            f"same shape on {shares['same_shape']:.0f}%, identical on {shares['identical']:.0f}%",
+        )
     sizes = metrics["sizes"]
     yield (
         "Weights",
         f"{_size(sizes['float_weight_bytes'])} in float, {_size(sizes['weight_bytes'])} quantized",
     )
+
+
+def _similarity(figures: dict[str, float]) -> str:
+    return f"SQNR {figures['sqnr_db']:.1f} dB, cosine {figures['cosine']:.5f}"
+
+
+def _score(value: float | None) -> str:
+    return "not a number" if value is None else f"{value:.4g}"
 
 
 def _size(size: int) -> str:

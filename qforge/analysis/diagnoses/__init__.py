@@ -1,0 +1,1 @@
+"""Says why a model lost accuracy, and which settings bring it back."""

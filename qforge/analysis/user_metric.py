@@ -1,0 +1,109 @@
+"""`eval.metric`: the user's own score, such as mAP or WER."""
+
+import importlib
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qforge import events
+from qforge.analysis.predictions import predictions
+from qforge.data import SampleSet
+from qforge.engine.network import Network
+from qforge.errors import UserError, did_you_mean
+from qforge.graph import Sample, name_of
+from qforge.quant.plan import QuantPlan
+
+Result = tuple[str, Sample]
+"""A file of the dataset, and the model's outputs for it."""
+
+
+@dataclass(frozen=True)
+class UserMetric:
+    name: str
+    function: Callable[[Iterator[Result]], Any]
+
+    def score(
+        self, network: Network, plan: QuantPlan, samples: SampleSet, state_pairs: Mapping[str, str]
+    ) -> dict[str, float]:
+        """An empty plan gives the float model's scores. Results are streamed: a detector's fill gigabytes."""
+        outputs = [name_of(value) for value in network.model.graph.outputs]
+        ours: list[Exception] = []
+
+        def results() -> Iterator[Result]:
+            try:
+                with events.progress(f"Scoring {self.name}", len(samples)) as advance:
+                    found = predictions(network, plan, samples, state_pairs)
+                    for result in _by_file(
+                        ({name: each[name] for name in outputs} for each in found), samples
+                    ):
+                        yield result
+                        advance(1)
+            except Exception as error:
+                ours.append(error)
+                raise
+
+        try:
+            return self._numbers(self.function(results()))
+        except Exception as error:
+            if ours or isinstance(error, UserError):
+                raise
+            raise UserError(f"eval.metric: {self.name} raised {_described(error)}") from error
+
+    def _numbers(self, value: Any) -> dict[str, float]:
+        try:
+            named = value if isinstance(value, Mapping) and value else {self.name: value}
+            return {str(name): float(number) for name, number in named.items()}
+        except (TypeError, ValueError):
+            raise UserError(
+                f"eval.metric: {self.name} must return a number or a dict of numbers, not {value!r:.80}."
+            ) from None
+
+
+def load_metric(reference: str) -> UserMetric:
+    module_name, _, name = reference.partition(":")
+    if not all(part.isidentifier() for part in (*module_name.split("."), name)):
+        raise UserError(f"eval.metric: {reference!r} is not module:function, as in my_metrics:mean_ap.")
+    if (here := str(Path.cwd())) not in sys.path:  # as `python -m` does, and a console script does not
+        sys.path.append(here)
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise UserError(f"eval.metric: importing {module_name!r} raised {_described(error)}") from error
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise UserError(
+            f"eval.metric: {module_name} has no function {name!r}.{did_you_mean(name, functions)}"
+        )
+    return UserMetric(name, functions[name])
+
+
+def _by_file(outputs: Iterable[Sample], samples: SampleSet) -> Iterator[Result]:
+    """A batch is taken apart into its files; a file that holds a sequence is named at each step."""
+    names, size = samples.names, samples.members_per_sample
+    if size > 1:
+        outputs = (_row(batch, row, size) for batch in outputs for row in range(size))
+    elif len(names) != len(samples):
+        lengths = [len(sequence) for sequence in samples.sequences()]
+        if len(lengths) != len(names):
+            raise UserError("eval.metric: the dataset mixes sequences with single steps. Use only one kind.")
+        names = [name for name, length in zip(names, lengths, strict=True) for _ in range(length)]
+    return zip(names, outputs, strict=False)  # the last batch may have been filled up
+
+
+def _row(batch: Sample, row: int, size: int) -> Sample:
+    for name, array in batch.items():
+        if array.shape[:1] != (size,):
+            raise UserError(
+                f"eval.metric: the output {name!r} has no row for each of a batch's {size} files. "
+                "Build at batch 1, or save a whole batch in each file."
+            )
+    return {name: array[row : row + 1] for name, array in batch.items()}
+
+
+def _described(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if place.filename.startswith("<") else f" ({place.filename}, line {place.lineno})"
+    return f"{type(error).__name__}: {error}{where}."

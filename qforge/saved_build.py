@@ -1,0 +1,124 @@
+"""The files from which a build can start again, and care for those that a build reads."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from qforge import events
+from qforge.config.inputs import input_processor
+from qforge.config.schema import BuildConfig, ModelType
+from qforge.config.tree import from_data
+from qforge.errors import UserError
+from qforge.frontend import save_model
+from qforge.frontend.loading import read_model
+from qforge.graph import has_weights, name_of, npu_nodes, shape_of
+from qforge.output_folder import CONTEXT_FILE
+from qforge.quant.plan import QuantPlan
+from qforge.quant.plan_file import load_plan, save_plan
+
+FLOAT_FILE = "frontend/optimized.onnx"
+DUMP_FILE = "frontend/optimized_quant.onnx"
+QDQ_FILE = "quant/model.qdq.onnx"
+_EQUALIZED_FILE = "quant/equalized.onnx"
+_PLAN_FILE = "quant/plan.safetensors"
+
+RESTARTS = (ModelType.QuantAxModel, ModelType.OptimizedQuantAxModel)
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    original: ir.Model
+    """The canonical graph, rewritten to the target's limits."""
+    model: ir.Model
+    """The graph that `plan` describes: `original`, unless an equaliser rescaled its channels."""
+    plan: QuantPlan
+
+    def save(self, folder: Path) -> None:
+        save_model(self.original, folder / FLOAT_FILE)
+        if self.model is not self.original:
+            save_model(self.model, folder / _EQUALIZED_FILE)
+        save_plan(self.plan, folder / _PLAN_FILE)
+
+
+def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]:
+    """What `config.input` names, and the config that built it if that is still known."""
+    folder = _build_folder(Path(config.input), config.model_type)
+    context = _context(folder)
+    original = read_model(folder / FLOAT_FILE)
+    equalized = (folder / _EQUALIZED_FILE).exists() or _EQUALIZED_FILE in context.get("files", ())
+    model = read_model(folder / _EQUALIZED_FILE) if equalized else original
+    plan = load_plan(folder / _PLAN_FILE)
+    if not _describes(plan, model.graph):
+        raise UserError(f"{folder / _PLAN_FILE} and {folder / FLOAT_FILE} are from different builds.")
+    try:
+        earlier = from_data(BuildConfig, context["config"])
+    except (KeyError, TypeError, ValueError, AttributeError):  # another version's; it serves only to warn
+        earlier = None
+    for name in map(name_of, model.graph.inputs):
+        if earlier and input_processor(config, name) != input_processor(earlier, name):
+            events.warn(
+                f"The input {name!r} had other preprocessing in {folder}. Processors, mean and std "
+                "come from this build's config, not from the saved model."
+            )
+    return QuantizedModel(original, model, plan), earlier
+
+
+def refuse_overwriting_sources(config: BuildConfig, written: Iterable[str] = ()) -> None:
+    """A build replaces the files in `written`, and removes those of the last build in its folder."""
+    folder = Path(config.output_dir)
+    doomed = {(folder / name).resolve() for name in (*written, *_context(folder).get("files", ()))}
+    sources = [
+        "" if config.model_type in RESTARTS else config.input,  # a restart writes its model back unchanged
+        config.calibration.dataset,
+        config.eval.dataset,
+        *(entry.calibration_dataset for entry in config.quant.input_configs),
+        *(entry.data_path for entry in config.const_processors),
+    ]
+    for source in sources:
+        if source and Path(source).resolve() in doomed:
+            raise UserError(
+                f"This build reads {source}, and would also replace it. "
+                "Choose another output_dir, or copy the file out of this one."
+            )
+
+
+def _build_folder(path: Path, model_type: ModelType) -> Path:
+    if not path.exists():
+        raise UserError(f"The saved build {path} does not exist.")
+    whole = path.resolve()
+    is_part = "/".join(whole.parts[-2:]) in (QDQ_FILE, _PLAN_FILE, DUMP_FILE)
+    for folder in [whole.parents[1]] if is_part else [whole, whole.parent] if whole.is_dir() else []:
+        if (folder / _PLAN_FILE).is_file() and (folder == whole or is_part or whole.name == "quant"):
+            return folder
+    if "axmodel" in path.name or any(whole.glob("**/quant_axmodel.*") if whole.is_dir() else ()):
+        raise UserError(
+            f"{path} is Pulsar2's own quantized model, whose format is private. "
+            "Give the float model that it was made from, with model_type ONNX."
+        )
+    raise UserError(
+        f"model_type {model_type} restarts from a folder that qforge wrote, or from the {QDQ_FILE} or "
+        f"{_PLAN_FILE} in it, and {path} is none of these. For a Q/DQ model by itself, use QuantONNX."
+    )
+
+
+def _describes(plan: QuantPlan, graph: ir.Graph) -> bool:
+    nodes = npu_nodes(graph)
+    tensors = {value.name for value in (*graph.inputs, *(out for node in nodes for out in node.outputs))}
+    layers = {name_of(node): shape_of(node.inputs[1]) for node in nodes if has_weights(node)}
+    return (
+        set(plan.tensors) <= tensors
+        and {edge.node for edge in plan.edges} <= set(map(name_of, nodes))
+        and all(layers.get(name) == layer.codes.shape for name, layer in plan.weights.items())
+    )
+
+
+def _context(folder: Path) -> dict[str, Any]:
+    try:
+        context = json.loads((folder / CONTEXT_FILE).read_bytes())
+        return {**context, "files": [str(name) for name in context["files"]]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
