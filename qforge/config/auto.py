@@ -2,7 +2,26 @@
 
 from dataclasses import dataclass
 
+from qforge.config.fields import setting
+
 
 @dataclass
 class AutoSettings:
-    pass
+    sqnr_db: float | None = setting(None, "Goal: the least SQNR of each output.")
+    cosine: float | None = setting(None, "Goal: the least cosine of each output.", minimum=0, maximum=1)
+    metric: float | None = setting(None, "Goal: the least score that `eval.metric` gives.")
+    max_size_mb: float | None = setting(None, "Budget for the weights and constants, in MB.", minimum=0)
+    max_latency_ms: float | None = setting(None, "Budget for the estimated latency.", minimum=0)
+    max_wide_macs: float | None = setting(
+        None, "Budget for the share of MACs whose inputs have more than 8 bits.", minimum=0, maximum=1
+    )
+    default_sqnr_db: float = setting(30.0, "The goal when no goal and no budget is set.")
+    default_wide_macs: float = setting(0.5, "The budget that goes with it.", minimum=0, maximum=1)
+    slack_db: float = setting(
+        0.5, "If the goal is out of reach: how much SQNR a cheaper mix may lose against the best.", minimum=0
+    )
+    holdout: float = setting(
+        0.25, "Share of the calibration samples that judge the mixes.", minimum=0.01, maximum=0.9
+    )
+    probes: int = setting(32, "The least number of random probes that measure sensitivity.", minimum=1)
+    tries: int = setting(7, "Mixes tried while bisecting for the cheapest.", minimum=1)

@@ -1,7 +1,7 @@
 """Which number types each node is asked to use: the defaults, then `layer_configs` by priority."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -27,6 +27,8 @@ class Precision:
     """None leaves it to what the readers need."""
     insists: bool = False
     """Set by name or op type, so even a node that only moves data does not just follow its readers."""
+    pinned: set[str] = field(default_factory=set)
+    """Those of "input", "weight" and "output" that a `layer_configs` entry set."""
 
 
 def choose_precision(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[ir.Node, Precision]:
@@ -192,8 +194,10 @@ def _apply(
                 refused.append(node)
                 dtype = IntType(max(scheme.activation_bits), signed=False)
             precision.input, precision.insists = dtype, _priority(entry) > 0
+            precision.pinned.add("input")
         if entry.output_data_type:
             precision.output = _int_type(entry.output_data_type)
+            precision.pinned.add("output")
     if refused:
         _warn_of(refused, where, "has no FP32 input for", f"{max(scheme.activation_bits)} bits", scheme)
     if entry.weight_data_type:
@@ -208,6 +212,7 @@ def _apply(
             events.warn(f"{where}: weight_data_type has no effect, as none of these layers has weights.")
         for node in layers:
             selected[node].weight = weight
+            selected[node].pinned.add("weight")
 
 
 def _int_type(dtype: DataType) -> IntType:

@@ -18,7 +18,7 @@ _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no 
 
 
 def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
-    """Groups that keep their min/max range whatever the method: the ends, constants, probabilities, logits."""
+    """Groups that keep their min/max range under any method: ends, constants, probabilities, logits."""
     groups = {annotation.plan.tensors.get(name_of(end), "") for end in (*graph.inputs, *npu_outputs(graph))}
     for group, sources in annotation.sources.items():
         for value in sources:
@@ -35,10 +35,16 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
 def calibrate_ranges(
     network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
 ) -> None:
-    observers = network.retrying(lambda: _observe(network, annotation, samples, settings))
     groups = annotation.plan.groups
-    for group, observer in observers.items():
+    for group, observer in observe(network, annotation, samples, settings).items():
         groups[group] = grid_for(*observer.range(groups[group].dtype), groups[group].dtype)
+
+
+def observe(
+    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
+) -> dict[str, Observer]:
+    """For each key of `annotation.sources`, an observer that has seen them on all the samples."""
+    return network.retrying(lambda: _observe(network, annotation, samples, settings))
 
 
 @torch.no_grad()

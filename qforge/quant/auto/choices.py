@@ -1,0 +1,137 @@
+"""The widths that each node may be given, and a mix of them written as `layer_configs`."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from qforge.config.schema import DataType, LayerConfig, QuantConfig
+from qforge.graph import FUSED_DOMAIN, name_of, npu_outputs
+from qforge.quant.annotate import Annotation, annotate
+from qforge.quant.op_rules import SHARES_GRID, data_inputs
+from qforge.quant.plan import Edge, IntType
+from qforge.quant.precision import FP32, choose_precision
+from qforge.quant.scheme import Scheme
+
+_NAMEABLE_BITS = (8, 16)  # in Pulsar2's `layer_configs`
+
+
+class Widths(NamedTuple):
+    """In bits. `output` is 0 unless the node writes one of the model's outputs."""
+
+    input: int
+    weight: int
+    output: int
+
+
+Mix = dict[ir.Node, Widths]
+
+
+@dataclass(frozen=True)
+class _Types:
+    data_type: DataType | None
+    weight_data_type: DataType | None
+    output_data_type: DataType | None
+
+
+class Choices:
+    """The config's own types are the floor. What its `layer_configs` set stays; the rest may widen."""
+
+    def __init__(self, graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> None:
+        self._graph, self._settings, self._scheme = graph, settings, scheme
+        self._precision = choose_precision(graph, settings, scheme)
+        self.floor = annotate(graph, settings, scheme)
+        self.writers = {
+            name_of(output): writer for output in npu_outputs(graph) if (writer := self._writer(output))
+        }
+        """For each quantized output of the model, the node whose `output_data_type` decides its type."""
+        options = {node: self._options(node) for node in self._precision}
+        self.options = {node: widths for node, widths in options.items() if len(widths) > 1}
+        """Narrowest first, widest last."""
+
+    @property
+    def narrowest(self) -> Mix:
+        return {node: options[0] for node, options in self.options.items()}
+
+    @property
+    def widest(self) -> Mix:
+        return {node: options[-1] for node, options in self.options.items()}
+
+    def settings_for(self, mix: Mix) -> QuantConfig:
+        return replace(self._settings, layer_configs=[*self._settings.layer_configs, *self._entries(mix)])
+
+    def annotate(self, mix: Mix) -> Annotation:
+        return annotate(self._graph, self.settings_for(mix), self._scheme)
+
+    def _writer(self, output: ir.Value) -> ir.Node | None:
+        """A node that computes the values, since Pulsar2 ignores types on those that only move or clamp."""
+        plan = self.floor.plan
+        sources = self.floor.sources.get(plan.tensors.get(name_of(output), ""), [])
+        writers = [
+            node.inputs[0].producer() if self._is_fused_clamp(node) and node.inputs[0] else node
+            for source in sources
+            if (node := source.producer())
+        ]
+        told = any("output" in self._precision[node].pinned for node in (*writers, output.producer()) if node)
+        return writers[0] if writers and not told else None
+
+    def _is_fused_clamp(self, node: ir.Node) -> bool:
+        reads_codes = Edge(name_of(node), 0) in self.floor.plan.edges
+        return 0 in data_inputs(node) and not reads_codes and self._precision[node].input != FP32
+
+    def _options(self, node: ir.Node) -> list[Widths]:
+        precision, plan, scheme = self._precision[node], self.floor.plan, self._scheme
+
+        def from_floor(bits: int, offered: tuple[int, ...], free: bool) -> list[int]:
+            return [bits, *(wider for wider in _NAMEABLE_BITS if free and wider > bits and wider in offered)]
+
+        reads_codes = any(Edge(name_of(node), index) in plan.edges for index in data_inputs(node))
+        has_own_type = reads_codes and node.op_type not in SHARES_GRID
+        written = [
+            grid.dtype.bits
+            for name, writer in self.writers.items()
+            if writer is node and (grid := plan.tensor_grid(name))
+        ]
+        inputs = from_floor(
+            precision.input.bits, scheme.activation_bits, has_own_type and "input" not in precision.pinned
+        )
+        weights = from_floor(
+            precision.weight.bits,
+            scheme.weight_bits,
+            node in self.floor.weight_types and "weight" not in precision.pinned,
+        )
+        outputs = from_floor(min(written, default=0), scheme.activation_bits, bool(written))
+        return [Widths(*widths) for widths in product(inputs, weights, outputs)]
+
+    def _types(self, node: ir.Node, widths: Widths) -> _Types:
+        signs = self._precision[node].input.signed, True, self._settings.symmetric_activations
+        return _Types(
+            *(
+                DataType(str(IntType(bits, signed))) if bits > floor else None
+                for bits, floor, signed in zip(widths, self.options[node][0], signs, strict=True)
+            )
+        )
+
+    def _entries(self, mix: Mix) -> list[LayerConfig]:
+        """Pulsar2 names fused nodes itself, so they are selected by their op type or by their tensors."""
+        types = {node: self._types(node, mix[node]) for node in mix if mix[node] != self.options[node][0]}
+        present = Counter(node.op_type for node in self._precision)
+        alike = Counter((node.op_type, wanted) for node, wanted in types.items())
+        op_types: dict[_Types, set[str]] = defaultdict(set)
+        names: dict[_Types, list[str]] = defaultdict(list)
+        by_tensors = []
+        for node, wanted in types.items():
+            if alike[node.op_type, wanted] == present[node.op_type]:
+                op_types[wanted].add(node.op_type)
+            elif node.domain != FUSED_DOMAIN or not node.inputs[0] or node.inputs[0].const_value is not None:
+                names[wanted].append(name_of(node))
+            else:
+                start, end = [name_of(node.inputs[0])], [name_of(node.outputs[0])]
+                by_tensors.append(LayerConfig(start_tensor_names=start, end_tensor_names=end, **vars(wanted)))
+        return [
+            *(LayerConfig(op_types=sorted(chosen), **vars(wanted)) for wanted, chosen in op_types.items()),
+            *(LayerConfig(layer_names=chosen, **vars(wanted)) for wanted, chosen in names.items()),
+            *by_tensors,
+        ]
