@@ -10,10 +10,16 @@ import onnx_ir as ir
 from qforge import events
 from qforge.config.schema import BuildConfig
 from qforge.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
+from qforge.lowering.hardware import Hardware
 from qforge.quant.plan import QuantPlan
 from qforge.quant.scheme import Scheme
 from qforge.targets.limits import Limit, describe, offenders
 from qforge.targets.rewrites import rewrite
+
+NOMINAL = Hardware(
+    "a nominal NPU", cores=1, memory_bytes=4 << 20, bandwidth=8e9, mac_rate=1e12, vector_rate=64e9
+)
+"""No real chip. Its latencies serve only to compare one build with another."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,10 @@ class Handoff:
 
 
 class Target:
-    """A scheme and a list of limits. Subclass it to write a vendor's files."""
+    """A scheme, a list of limits and an NPU to schedule for. Subclass it to write a vendor's files."""
 
-    def __init__(self, scheme: Scheme, limits: Sequence[Limit] = ()) -> None:
-        self.scheme, self.limits = scheme, limits
+    def __init__(self, scheme: Scheme, limits: Sequence[Limit] = (), hardware: Hardware = NOMINAL) -> None:
+        self.scheme, self.limits, self.hardware = scheme, limits, hardware
 
     def adapt(self, model: ir.Model) -> ir.Model:
         """A canonical model that computes the same within the limits, as far as that can be done.

@@ -5,16 +5,23 @@ from pathlib import Path
 
 from qforge import events
 from qforge.config.schema import BuildConfig
+from qforge.errors import UserError
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.handoff import write_handoff
 from qforge.targets.axera.limits import limits_of
+from qforge.targets.axera.npus import NPUS
 from qforge.targets.target import Handoff, Target
 
 
 class AxeraTarget(Target):
     def __init__(self, config: BuildConfig) -> None:
         self.chip = chip = CHIPS[config.target_hardware.upper()]
-        super().__init__(chip.scheme, limits_of(chip))
+        npu = NPUS[chip.name]
+        if config.npu_mode not in npu.modes:
+            raise UserError(
+                f"npu_mode: {chip.name} has no {config.npu_mode}. Set it to {' or '.join(npu.modes)}."
+            )
+        super().__init__(chip.scheme, limits_of(chip), npu.hardware(chip.name, config.npu_mode))
         if chip.borrowed_from:
             events.note(f"Axera lists no operators for {chip.name}; those of {chip.borrowed_from} stand in.")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.limits import limits_of
+from qforge.targets.axera.npus import MIB, NPUS
 from qforge.targets.axera.rules import RULES
 from qforge.targets.rewrites import REWRITES
 
@@ -16,6 +17,13 @@ used and what has been checked. The name in brackets at the end of a message is 
 ## Chips
 
 {chips}
+
+## NPUs
+
+The [scheduler and its latency estimate](backend.md) use these figures. Those marked * are assumed. Rates
+are for one core. Half a core is one that is shared in time, with half the memory.
+
+{npus}
 
 ## Operators
 
@@ -40,6 +48,12 @@ optimisation switched off); then it warns, as the others do.
 
 {rules}
 """
+_FIGURES = {
+    "memory_bytes": ("On chip, MiB", MIB),
+    "bandwidth": ("DDR, GB/s", 1e9),
+    "mac_rate": ("GMAC/s", 1e9),
+    "vector_rate": ("Vector, G elements/s", 1e9),
+}
 
 
 def manual() -> str:
@@ -50,11 +64,27 @@ def manual() -> str:
     rules = [(rule.name, rule.text, "hard" if rule.hard else "warns") for rule in RULES]
     return _PAGE.format(
         chips=_table(("`target_hardware`", "Operator list", "Pulsar2 imports Q/DQ"), chips),
+        npus=_table(("Chip", "Cores", *(title for title, _ in _FIGURES.values()), "Basis"), _npus()),
         operators=_table(("Listed for", "Operators"), _operators()),
         rewritten=", ".join(sorted(REWRITES)),
         limits=_table(("Limit", "Operators", "Requirement", "If broken", "Chips"), _limits()),
         rules=_table(("Rule", "Requirement", "If broken"), rules),
     )
+
+
+def _npus() -> list[tuple[str, ...]]:
+    return [
+        (
+            name,
+            ", ".join(f"{mode}: {cores:g}" for mode, cores in npu.modes.items()),
+            *(
+                f"{getattr(npu, key) / unit:g}{' *' * (key in npu.assumed)}"
+                for key, (_, unit) in _FIGURES.items()
+            ),
+            npu.basis,
+        )
+        for name, npu in NPUS.items()
+    ]
 
 
 def _operators() -> list[tuple[str, str]]:

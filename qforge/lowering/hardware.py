@@ -1,0 +1,38 @@
+"""What the scheduler and the cost model know of an NPU. A target fills it in."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CostConstants:
+    """The numbers that are fitted to a chip's timings: at most eight. They never change a schedule."""
+
+    matrix_efficiency: float = 1.0
+    """The share of `Hardware.mac_rate` that a dense, aligned layer reaches."""
+    depthwise_efficiency: float = 0.1
+    """The same for a convolution with one input channel in each group."""
+    vector_efficiency: float = 1.0
+    bandwidth_efficiency: float = 1.0
+    instruction_us: float = 0.5
+    """To start one transfer, matrix or vector instruction."""
+    call_us: float = 0.0
+    """To start and finish a whole run."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Cores of one matrix and one vector engine each, which share the on-chip memory and the way to DDR."""
+
+    name: str
+    cores: int
+    memory_bytes: int
+    """On chip."""
+    bandwidth: float
+    """To and from DDR, in bytes a second."""
+    mac_rate: float
+    """8-bit multiply-accumulates a second, for one core."""
+    vector_rate: float
+    """Elements a second, for one core."""
+    channel_block: int = 16
+    """The matrix engine works on this many channels at once, whether or not they are all there."""
+    constants: CostConstants = CostConstants()
