@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from tests.graphs import calibrated, layer_config, parse, random_samples, run_torch, sqnr_db
+from tests.quant.models import assert_sound, every_layer, feeds, linear, residual
+
+
+def solved(model, samples, constants=None, **settings):
+    return calibrated(model, samples, enable_solver=True, solver=constants or {}, **settings)
+
+
+def test_with_fine_codes_it_is_ridge_regression_of_the_float_output_on_the_rounded_input():
+    rng = np.random.default_rng(0)
+    weight, bias = rng.normal(size=(3, 6)), rng.normal(size=3)
+    model = linear(weight, bias)
+    samples = random_samples(model, 64)
+    constants = {"damping": 0.05, "scarcity_damping": 0.5, "columns": 64, "shrinkage": 0}
+    plan = solved(model, samples, constants, weight_bits=16, activation_bits=3)
+    x, y = run_torch(model, samples, plan, ["x"])["x"][:, 0], run_torch(model, samples)["y"][:, 0]
+    moments = np.cov(x.T, y.T, bias=True)
+    pull = np.diag(moments)[:6].mean() * (0.05 + 0.5 * 6 / 64)
+    expected = (moments[6:, :6] + pull * weight) @ np.linalg.inv(moments[:6, :6] + pull * np.eye(6))
+    assert np.abs(expected - weight).max() > 0.03
+    np.testing.assert_allclose(plan.weights["layer"].dequantize(), expected, atol=1e-3)
+    np.testing.assert_allclose(plan.weights["layer"].bias, y.mean(0) - expected @ x.mean(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("per_channel", [True, False])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_it_beats_nearest_rounding_on_new_samples_for_every_kind_of_layer(bits, per_channel, symmetric):
+    model, samples = every_layer(), random_samples(every_layer(), 48)
+    settings = {"weight_bits": bits, "per_channel": per_channel, "symmetric_weights": symmetric}
+    settings["layer_configs"] = [layer_config(start_tensor_names=["DEFAULT"], data_type="FP32")]
+    nearest, plan = calibrated(model, samples[:32], **settings), solved(model, samples[:32], **settings)
+    assert_sound(plan)
+    assert sqnr_db(model, plan, samples[32:]) > sqnr_db(model, nearest, samples[32:]) + 2
+
+
+@pytest.mark.parametrize(
+    "constants",
+    [{"max_inputs": 20}, {"search_inputs": 0}, {"columns": 1}],
+    ids=["slices", "wide", "few_columns"],
+)
+def test_the_cheaper_paths_beat_nearest_rounding_too(constants):
+    model, samples = residual(), random_samples(residual())
+    nearest, plan = (
+        calibrated(model, samples, weight_bits=3),
+        solved(model, samples, constants, weight_bits=3),
+    )
+    assert sqnr_db(model, plan, samples) > sqnr_db(model, nearest, samples) + 3
+
+
+def test_a_branch_undoes_its_shortcuts_error():
+    model = parse(
+        """g (float[1,16,6] x) => (float[1,16,6] y) {
+            [coarse] h = MatMul(x, w)  [branch] b = MatMul(h, v)  y = Add(b, h)
+        }""",
+        w=np.eye(6) + np.random.default_rng(0).normal(size=(6, 6)) / 5,
+        v=np.random.default_rng(1).normal(size=(6, 6)) / 10,
+    )
+    samples, coarse = random_samples(model, 16), [layer_config(layer_name="coarse", weight_data_type="S4")]
+    on, off = (
+        sqnr_db(model, solved(model, samples, {"correct_shortcut": flag}, layer_configs=coarse), samples)
+        for flag in (True, False)
+    )
+    assert on > off + 3
+
+
+def test_an_input_that_never_varied_keeps_its_weight():
+    rows = np.random.default_rng(0).normal(size=(32, 3)) * [1, 0, 1]
+    plan = solved(linear([[0.5, -0.9, 1.0]]), feeds(rows))
+    assert plan.weights["layer"].dequantize()[0, 1] == pytest.approx(-0.9, abs=0.01)
+
+
+@pytest.mark.parametrize("copies", [1, 5])
+def test_one_sample_or_copies_of_it_leave_the_weights_near_their_own(copies):
+    weight = np.random.default_rng(0).normal(size=(3, 8))
+    plan = solved(linear(weight), random_samples(linear(weight), 1) * copies)
+    np.testing.assert_allclose(plan.weights["layer"].dequantize(), weight, atol=0.05)
+
+
+@pytest.mark.parametrize("gain", [1e-6, 1e6])
+def test_the_size_of_the_data_does_not_matter(gain):
+    model = linear(np.random.default_rng(0).normal(size=(6, 12)))
+    samples = random_samples(model, 64)
+    scaled = [{"x": sample["x"] * np.float32(gain)} for sample in samples]
+    expected, actual = (
+        sqnr_db(model, solved(model, side, weight_bits=4), side) for side in (samples, scaled)
+    )
+    assert actual == pytest.approx(expected, abs=0.5)
