@@ -11,7 +11,7 @@ _ALL_FIGURES = frozenset({"memory_bytes", "bandwidth", "mac_rate", "vector_rate"
 @dataclass(frozen=True)
 class Npu:
     modes: dict[str, float]
-    """The cores that each `npu_mode` uses. Half a core is one that is shared in time, with half the memory."""
+    """The cores that each `npu_mode` uses. Half a core is shared in time, and has half the memory."""
     memory_bytes: int
     bandwidth: float
     mac_rate: float

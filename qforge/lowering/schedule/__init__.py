@@ -1,0 +1,5 @@
+"""From the integer graph to instructions for one NPU. docs/backend.md explains the steps."""
+
+from qforge.lowering.schedule.scheduler import schedule
+
+__all__ = ["schedule"]
