@@ -1,5 +1,6 @@
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -101,6 +102,16 @@ def test_a_qdq_model_is_compiled_with_its_scales_and_no_data(cnn, heard):
     assert result.metrics["outputs"] == {}
     assert any("quant.enable_adaround (the model is quantized already)" in w for w in heard.warnings)
     assert cnn.build("scored", input=source, model_type="QuantONNX").metrics["outputs"]["y"]["sqnr_db"] > 25
+
+
+def test_onnx_runtimes_qdq_model_is_compiled_with_its_scales(cnn):
+    from onnxruntime.quantization import quantize_static
+
+    feeds, source = iter(cnn.samples), cnn.folder / "theirs.onnx"
+    quantize_static(cnn.model, source, SimpleNamespace(get_next=lambda: next(feeds, None)), per_channel=True)
+    folder, expected = cnn.build(input=source, model_type="QuantONNX").output_dir, cnn.run(source)["y"]
+    for file in ("quant/model.qdq.onnx", "compiled.qfx"):
+        assert np.mean(cnn.run(folder / file)["y"] == expected) > 0.99
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -97,7 +97,7 @@ class Assessment:
                 network, plan, self.precision if per_layer else self._probe(alone=True), data.probes
             )
             yield from find_outlier_channels(network, causes, data.probes, settings)
-            yield from find_weak_layers(causes, plan, self.scheme)
+            yield from find_weak_layers(causes, plan, self.scheme, settings)
 
 
 def judge_by(

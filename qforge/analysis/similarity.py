@@ -22,14 +22,15 @@ class Similarity:
 
     def add(self, exact: np.ndarray, approximate: np.ndarray) -> None:
         """Where `exact` is not finite there is nothing to be near. Elsewhere, NaN is the worst error."""
-        reference, other = exact.astype(np.float64).ravel(), approximate.astype(np.float64).ravel()
-        if not (finite := np.isfinite(reference)).all():
+        reference, other = exact.ravel(), approximate.ravel()
+        if reference.dtype != np.float32 or not np.isfinite(sums := _sums(reference, other)).all():
+            finite = np.isfinite(reference)
             self.skipped += int(finite.size - finite.sum())
-            reference, other = reference[finite], other[finite]
-        error = np.nan_to_num(other, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST) - reference
-        self.signal += float(np.square(reference).sum())
-        self.noise += float(np.square(error).sum())
-        self.product += float((reference * error).sum())
+            reference, other = reference[finite].astype(np.float64), other[finite].astype(np.float64)
+            sums = _sums(reference, np.nan_to_num(other, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST))
+        self.signal += sums[0]
+        self.noise += sums[1]
+        self.product += sums[2]
         self.count += reference.size
 
     @property
@@ -49,3 +50,9 @@ class Similarity:
 
     def figures(self) -> dict[str, float]:
         return {"sqnr_db": self.sqnr_db, "cosine": self.cosine}
+
+
+def _sums(reference: np.ndarray, other: np.ndarray) -> tuple[float, float, float]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        error = other - reference
+        return float(reference @ reference), float(error @ error), float(reference @ error)

@@ -20,7 +20,8 @@ BODY = """
     mixed = MatMul(v, pt)  attended = Reshape(mixed, map_shape)  coarse = Add(attended, pooled)
     up = Resize <coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"> (coarse, "", twice)
     neck = Concat <axis = 1> (up, block)
-    h1 = Conv(neck, w4, b4)  f1 = Reshape(h1, level_shape)  h2 = Conv(coarse, w5, b4)  f2 = Reshape(h2, level_shape)
+    h1 = Conv(neck, w4, b4)  f1 = Reshape(h1, level_shape)
+    h2 = Conv(coarse, w5, b4)  f2 = Reshape(h2, level_shape)
     levels = Concat <axis = 2> (f1, f2)  box_logits, class_logits = Split <axis = 1> (levels, head_split)
     bins = Reshape(box_logits, bin_shape)  bt = Transpose <perm = [0, 2, 1, 3]> (bins)
     odds = Softmax <axis = 1> (bt)  dfl = Conv(odds, steps)  sides = Reshape(dfl, side_shape)
@@ -28,11 +29,14 @@ BODY = """
     both = Add(near, far)  centre = Mul(both, half)  extent = Sub(far, near)
     cells = Concat <axis = 1> (centre, extent)  boxes = Mul(cells, strides)  scores = Sigmoid(class_logits)
 """
-JOINED = f"g (float[1,3,16,16] image) => (float[1,7,80] found) {{ {BODY} [join] found = Concat <axis = 1> (boxes, scores) }}"
+JOINED = f"""g (float[1,3,16,16] image) => (float[1,7,80] found) {{ {BODY}
+    [join] found = Concat <axis = 1> (boxes, scores)
+}}"""
 WITH_NMS = f"""g (float[1,3,16,16] image) => (float[N,4] kept) {{ {BODY}
     rows = Transpose <perm = [0, 2, 1]> (boxes)
     picks = NonMaxSuppression <center_point_box = 1> (rows, scores, most, overlap, least)
-    index = Gather <axis = 1> (picks, two)  chosen = Gather <axis = 1> (rows, index)  kept = Squeeze(chosen, zero)
+    index = Gather <axis = 1> (picks, two)  chosen = Gather <axis = 1> (rows, index)
+    kept = Squeeze(chosen, zero)
 }}"""
 TARGETS = {"ax650": {}, "ax630c": {"target_hardware": "AX620E", "npu_mode": "NPU2"}}
 FILES = ("quant/model.qdq.onnx", "compiled.qfx")

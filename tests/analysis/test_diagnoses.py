@@ -64,6 +64,19 @@ def test_narrow_weights_are_named_and_the_users_entries_kept(tmp_path, capsys):
     assert before["outputs"]["y"]["sqnr_db"] < 20 < 28 < build(made, *own, *remedy)["outputs"]["y"]["sqnr_db"]
 
 
+def test_weights_with_no_wider_type_get_the_solver(tmp_path, capsys):
+    """The filters cancel their input's large mean, which their rounded weights no longer do."""
+    w = weights(4, 8, 1, 1)
+    w -= w.mean(1, keepdims=True)
+    model = as_written("g (float[1,8,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }", w=w)
+    made = project(tmp_path, model, [{"x": sample["x"] + 100} for sample in normal(x=(1, 8, 8, 8))])
+    before = build(made, "quant.activation_bits=16", "quant.precision_analysis=true")
+    [remedy] = printed(capsys)
+    after = build(made, "quant.activation_bits=16", *remedy)
+    assert remedy == ["quant.enable_solver=true"]
+    assert before["outputs"]["y"]["sqnr_db"] < 20 < 28 < after["outputs"]["y"]["sqnr_db"]
+
+
 def test_scores_joined_with_boxes(tmp_path, capsys):
     """Fault report 1."""
     model = as_written(

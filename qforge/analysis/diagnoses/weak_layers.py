@@ -18,6 +18,7 @@ from qforge.engine.network import Network
 from qforge.graph import Sample, name_of
 from qforge.quant.equalize.regions import find_regions
 from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.learning.recipe import chosen_recipes
 from qforge.quant.op_rules import SHARES_GRID
 from qforge.quant.plan import Edge, QuantPlan
 from qforge.quant.scheme import Scheme
@@ -70,7 +71,9 @@ def find_causes(
     return [cause for cause in causes if cause.sqnr_db < max(limit, HEALTHY_DB + 3)]
 
 
-def find_weak_layers(causes: Sequence[Cause], plan: QuantPlan, scheme: Scheme) -> Iterator[Diagnosis]:
+def find_weak_layers(
+    causes: Sequence[Cause], plan: QuantPlan, scheme: Scheme, quant: QuantConfig
+) -> Iterator[Diagnosis]:
     if not causes:
         return
     widest, widest_weight = max(scheme.activation_bits), max(scheme.weight_bits)
@@ -86,12 +89,14 @@ def find_weak_layers(causes: Sequence[Cause], plan: QuantPlan, scheme: Scheme) -
     settings: dict[str, Any] = {}
     if entries := [entry for entry in entries if entry["layer_names"]]:
         settings[LAYER_CONFIGS] = entries
-    if narrow != weights:  # no wider type is left, so they must be rounded better
+    solves = quant.enable_solver or bool(chosen_recipes(quant) and quant.init == "solve")
+    if narrow != weights and not solves:  # no wider type is left, so they must be rounded better
         settings["quant.enable_solver"] = True
     listed = "; ".join(f"the {cause.part} of {cause.node.name!r}, {cause.sqnr_db:.1f} dB" for cause in causes)
     yield Diagnosis(
         "weak_layers",
-        f"These cost the most, each with the output's SQNR if it alone is rounded: {listed}.",
+        f"These cost the most, each with the output's SQNR if it alone is rounded: {listed}. "
+        "If treating them is not enough, quant=auto weighs every layer.",
         settings,
     )
 
