@@ -7,7 +7,10 @@ BIN := $(VENV)/bin
 QFORGE_TEST_DATA ?= $(abspath $(wildcard ../shared))
 export QFORGE_TEST_DATA
 
-.PHONY: demo test lint
+IMAGENET_CALIBRATION ?= $(QFORGE_TEST_DATA)/data/imagenet-calib.tar
+IMAGENET_TEST ?= $(QFORGE_TEST_DATA)/data/imagenet-val.tar
+
+.PHONY: demo test lint zoo
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m qforge quant=adaround target=ax650 $(ARGS)
@@ -20,6 +23,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+zoo: $(VENV)/.installed
+	$(BIN)/pip install --editable ".[zoo]"
+	$(BIN)/pip install --no-deps --requirement experiments/zoo/packages.txt
+	$(BIN)/python -m experiments.zoo --imagenet-calibration "$(IMAGENET_CALIBRATION)" \
+		--imagenet-test "$(IMAGENET_TEST)" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("qforge needs Python 3.11 or newer: make PYTHON=python3.12")'
