@@ -1,9 +1,9 @@
 """On a GPU a reconstruction step is bound by kernel launches. Fuse the quantizers, then replay it whole."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from qforge import events
 from qforge.engine.fake_quant import Arithmetic
+from qforge.errors import CheckFailed
 
 Step = Callable[[], None]
 
 _CHECKED_STEPS = 3
-_TOLERANCE = 0.05  # TF32 and reordered sums flip a few codes; a wrong kernel or a stale buffer does far more
+_TOLERANCE = 0.01  # far above what reordered sums do, far below a wrong kernel or a stale buffer
 
 
 class Replayable(Protocol):
@@ -61,48 +62,86 @@ def capture(step: Step) -> Step:
 
 
 def accelerated(training: Replayable, steps: int, record: Callable[[Step], Step] = capture) -> Step:
-    """The fastest step whose first results match the eager one's, with a warning for each one passed over.
+    """The fastest step that passes the self-check, with a warning for each one passed over.
 
     The training is left at its start and the random state as it was, whichever is chosen.
     """
-
-    def trial(step: Step) -> list[Tensor]:
-        first = max(steps - _CHECKED_STEPS, 0)  # late in the schedule, where the regulariser is at work
-        training.rewind(first)
-        with _borrowed_randomness():
-            for number in range(first, steps):
-                training.load(number)
-                step()
-        results = training.fingerprint()
-        training.rewind(0)
-        return results
-
-    expected = trial(training.step)
-    for arithmetic, without_it in (
+    for make_arithmetic, without_it in (
         (fused_arithmetic, "The CUDA fast path leaves out its fused kernels"),
         (Arithmetic, "The CUDA fast path is off for a block, which trains eagerly"),
     ):
         try:
-            training.use(arithmetic())
-            with _borrowed_randomness():
-                fast = record(training.step)
-            if _agree(trial(fast), expected):
-                return fast
-            fault = "its first steps differ from the eager ones"
+            return _checked(training, steps, make_arithmetic(), record)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's compiler and CUDA's capture each have error types of their own
-            fault = f"{type(error).__name__}: {error}"
-        events.warn(f"{without_it}: {fault}")
-    training.rewind(0)
+            events.warn(f"{without_it}. {type(error).__name__}: {error}")
+        finally:
+            training.rewind(0)
+    training.use(Arithmetic())
     return training.step
 
 
-def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    return all(
-        (ours - theirs).norm() <= _TOLERANCE * theirs.norm()
-        for ours, theirs in zip(actual, expected, strict=True)
-    )
+def _checked(
+    training: Replayable, steps: int, arithmetic: Arithmetic, record: Callable[[Step], Step]
+) -> Step:
+    """Holds each kernel against plain torch, then the recording against eager steps with those kernels.
+
+    Both sides always get the very same inputs. Left to run apart they soon differ by percents, however
+    right both are: a last bit flips one code, which flips many in the next layer.
+    """
+
+    def trial(step: Step) -> list[Tensor]:
+        results = []
+        with _borrowed_randomness():
+            for number in range(steps)[-_CHECKED_STEPS:]:  # late, where the regulariser is at work
+                training.rewind(number)
+                training.load(number)
+                step()
+                results.append(training.fingerprint())
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    kernels, replay = _Comparison(), _Comparison()
+    training.use(_AgainstPlain(arithmetic, kernels))
+    expected = trial(training.step)
+    kernels.require_agreement()
+    training.use(arithmetic)
+    with _borrowed_randomness():
+        fast = record(training.step)
+    replay.add("a replayed step", trial(fast), expected)
+    replay.require_agreement()
+    return fast
+
+
+class _Comparison:
+    """Relative errors, each over all results of its kind, since one alone may be next to zero."""
+
+    def __init__(self) -> None:
+        self._squares: dict[tuple[str, int], Tensor] = {}
+
+    def add(self, name: str, actual: Sequence[Tensor | None], expected: Sequence[Tensor | None]) -> None:
+        for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            if ours is not None and theirs is not None:
+                squares = torch.stack([(ours - theirs).norm(), theirs.norm()]).double().square()
+                self._squares[name, index] = self._squares.get((name, index), 0) + squares
+
+    def require_agreement(self) -> None:
+        for (name, _), (error, size) in self._squares.items():
+            if not error <= _TOLERANCE**2 * size:
+                raise CheckFailed(f"{name} differs from eager torch")
+
+
+class _AgainstPlain(Arithmetic):
+    """Gives the results of `tested`, and shows the comparison what plain torch makes of the same call."""
+
+    def __init__(self, tested: Arithmetic, comparison: _Comparison) -> None:
+        def both(name: str, *arguments: object) -> object:
+            results = [getattr(arithmetic, name)(*arguments) for arithmetic in (tested, Arithmetic())]
+            comparison.add(name, *(each if isinstance(each, tuple) else [each] for each in results))
+            return results[0]
+
+        for name in ("quantize", "quantize_backward", "soft_round", "soft_round_backward"):
+            setattr(self, name, partial(both, name))
 
 
 @cache
