@@ -26,6 +26,7 @@ from qforge.report.tensorboard import TensorBoardSink
 from qforge.runtime.program_file import save_program
 from qforge.saved_build import QDQ_FILE, QuantizedModel, refuse_overwriting_sources
 from qforge.targets import Handoff
+from qforge.targets.generic.c import write_c_if_asked
 
 _VERIFIED_SAMPLES = 2
 
@@ -88,6 +89,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
     with clock("lower"):
         program = lower(network.model, plan, config)
         save_program(program, stage / f"{Path(config.output_name).stem}.qfx")
+        write_c_if_asked(program, config, stage / "c")
     with clock("evaluate"):
         scheme, metric = prepared.target.scheme, prepared.metric
         assessment = Assessment(config, scheme, data, metric, original, network, plan, program)

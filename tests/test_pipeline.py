@@ -141,6 +141,11 @@ def test_output_name_and_the_dumped_graph(cnn):
     assert not (cnn.build().output_dir / "frontend/optimized_quant.onnx").exists()
 
 
+def test_emit_c_writes_the_c_folder(cnn):
+    assert (cnn.build(compiler__emit_c=True).output_dir / "c/main.c").is_file()
+    assert not (cnn.build().output_dir / "c").exists()
+
+
 def test_caches_spill_into_work_dir(cnn, monkeypatch):
     folders, on_disk = set(), cache._DiskRows
     monkeypatch.setattr(cache, "_DiskRows", lambda *spec: folders.add(spec[-1]) or on_disk(*spec))

@@ -106,6 +106,7 @@ _LANDMARKS = {
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     ".qfx": "the integer program, for `qforge run`",
+    "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
     "quant/layer_configs.json": "the types that quant=auto chose",
     "precision_analysis_table.txt": "each layer against the float model",
     "metrics.json": "these figures",
