@@ -23,5 +23,5 @@ class AutoSettings:
     holdout: float = setting(
         0.25, "Share of the calibration samples that judge the mixes.", minimum=0.01, maximum=0.9
     )
-    probes: int = setting(32, "The least number of random probes that measure sensitivity.", minimum=1)
+    probes: int = setting(24, "The least number of random probes that measure sensitivity.", minimum=1)
     tries: int = setting(7, "Mixes tried while bisecting for the cheapest.", minimum=1)

@@ -10,7 +10,7 @@ from qforge.config.schema import DEFAULT, DataType, LayerConfig, QuantConfig
 from qforge.errors import UserError, did_you_mean
 from qforge.frontend import original_names, original_op_types
 from qforge.frontend.attention import Attention, find_attention
-from qforge.graph import has_weights, npu_nodes
+from qforge.graph import has_weights, npu_nodes, npu_outputs
 from qforge.quant.op_rules import NORMS, SHARES_GRID, data_inputs, multiplies_activations, sole_reader
 from qforge.quant.plan import IntType
 from qforge.quant.scheme import Scheme
@@ -39,15 +39,15 @@ def choose_precision(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> 
     chosen = {
         node: Precision(default, _weight_type(settings.weight_bits, settings, scheme)) for node in nodes
     }
-    _widen_ends(chosen, settings, scheme)
-    _widen_transformer(graph, chosen, settings.transformer_opt_level)
+    _widen_ends(graph, chosen, settings, scheme)
+    _widen_transformer(graph, chosen, settings.transformer_opt_level, scheme)
 
     entries = sorted(enumerate(settings.layer_configs), key=lambda numbered: _priority(numbered[1]))
     signed = _signed_nodes(graph) if scheme.signed_matmul else set()
     for number, entry in entries:
         where = f"quant.layer_configs[{number}]"
         selected = _select(graph, nodes, entry, where)
-        _apply(entry, {node: chosen[node] for node in selected}, where, settings, scheme)
+        _apply(entry, {node: chosen[node] for node in selected}, where, scheme)
         unsigned = entry.data_type is not None and entry.data_type.startswith("U")
         if unsigned and _priority(entry) and (products := [n for n in selected if n in signed]):
             _warn_of(products, where, f"has no {entry.data_type} for", f"S{entry.data_type[1:]}", scheme)  # type: ignore[index]
@@ -83,15 +83,30 @@ def _widen(precision: Precision, bits: int) -> None:
     precision.input = IntType(max(precision.input.bits, bits), precision.input.signed)
 
 
-def _widen_ends(chosen: dict[ir.Node, Precision], settings: QuantConfig, scheme: Scheme) -> None:
+def _last_to_compute(value: ir.Value) -> set[ir.Node]:
+    """The nodes whose results reach the tensor by being moved at most. It takes its type from them."""
+    found, frontier = set(), [value]
+    while frontier:
+        if (node := frontier.pop().producer()) and node not in found:
+            found.add(node)
+            frontier += data_inputs(node).values() if node.op_type in SHARES_GRID else ()
+    return {node for node in found if node.op_type not in SHARES_GRID}
+
+
+def _widen_ends(
+    graph: ir.Graph, chosen: dict[ir.Node, Precision], settings: QuantConfig, scheme: Scheme
+) -> None:
     layers = [node for node in chosen if has_weights(node)]
     bits = settings.end_layer_bits
+    for output in npu_outputs(graph):
+        for node in _last_to_compute(output):
+            _widen(chosen[node], bits)
     for node in layers[:1] + layers[-1:]:
         _widen(chosen[node], bits)
         chosen[node].weight = _weight_type(max(bits, settings.weight_bits), settings, scheme)
 
 
-def _widen_transformer(graph: ir.Graph, chosen: dict[ir.Node, Precision], level: int) -> None:
+def _widen_transformer(graph: ir.Graph, chosen: dict[ir.Node, Precision], level: int, scheme: Scheme) -> None:
     """Level 1 gives 16 bits to the norms and Softmax; level 2 to the residual sums and attention too."""
     if not level:
         return
@@ -101,8 +116,10 @@ def _widen_transformer(graph: ir.Graph, chosen: dict[ir.Node, Precision], level:
         wide |= {before for node in wide for before in node.predecessors() if before.op_type == "Add"}
     if not wide:
         events.warn("quant.transformer_opt_level has no effect: the model has no norm or Softmax.")
+    elif max(scheme.activation_bits) <= 8:
+        events.warn(f"quant.transformer_opt_level: {scheme.name} has no type wider than 8 bits.")
     for node in wide & chosen.keys():
-        _widen(chosen[node], 16)
+        _widen(chosen[node], max(scheme.activation_bits))
 
 
 def _core(attention: Attention) -> list[ir.Node]:
@@ -182,21 +199,27 @@ def _reach(frontier: list[ir.Value], *, downstream: bool) -> set[ir.Node]:
     return reached
 
 
-def _apply(
-    entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, settings: QuantConfig, scheme: Scheme
-) -> None:
+def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, scheme: Scheme) -> None:
+    def offered(asked: DataType | None) -> IntType | None:
+        dtype = None if asked is None else _int_type(asked)
+        if dtype and dtype != FP32 and dtype.bits not in scheme.activation_bits:
+            dtype = IntType(_nearest_width(dtype.bits, scheme.activation_bits), dtype.signed)
+            if selected:
+                _warn_of(list(selected), where, f"has no {asked} for", str(dtype), scheme)
+        return dtype
+
+    reads, writes = offered(entry.data_type), offered(entry.output_data_type)
     refused = []
     for node, precision in selected.items():
-        if entry.data_type:
-            dtype = _int_type(entry.data_type)
+        if dtype := reads:
             lacks_float = scheme.float_ops is not None and node.op_type not in scheme.float_ops
             if dtype == FP32 and lacks_float:
                 refused.append(node)
                 dtype = IntType(max(scheme.activation_bits), signed=False)
             precision.input, precision.insists = dtype, _priority(entry) > 0
             precision.pinned.add("input")
-        if entry.output_data_type:
-            precision.output = _int_type(entry.output_data_type)
+        if writes:
+            precision.output = writes
             precision.pinned.add("output")
     if refused:
         _warn_of(refused, where, "has no FP32 input for", f"{max(scheme.activation_bits)} bits", scheme)
@@ -204,15 +227,20 @@ def _apply(
         layers = [node for node in selected if has_weights(node)]
         weight = _int_type(entry.weight_data_type)
         if entry.weight_data_type != DataType.FP32:
-            bits = weight.bits if weight.bits in scheme.weight_bits else max(scheme.weight_bits)
-            weight = _weight_type(bits, settings, scheme)
-            if layers and bits != _int_type(entry.weight_data_type).bits:
+            signed = not (entry.weight_data_type.startswith("U") and scheme.asymmetric_weights)
+            weight = IntType(_nearest_width(weight.bits, scheme.weight_bits), signed, scheme.narrow_weights)
+            if layers and str(weight) != entry.weight_data_type:
                 _warn_of(layers, where, f"has no {entry.weight_data_type} weights for", str(weight), scheme)
         if not layers:
             events.warn(f"{where}: weight_data_type has no effect, as none of these layers has weights.")
         for node in layers:
             selected[node].weight = weight
             selected[node].pinned.add("weight")
+
+
+def _nearest_width(bits: int, offered: tuple[int, ...]) -> int:
+    """The narrowest that loses nothing, else the widest there is."""
+    return min((width for width in offered if width >= bits), default=max(offered))
 
 
 def _int_type(dtype: DataType) -> IntType:

@@ -106,7 +106,8 @@ class Choices:
         return [Widths(*widths) for widths in product(inputs, weights, outputs)]
 
     def _types(self, node: ir.Node, widths: Widths) -> _Types:
-        signs = self._precision[node].input.signed, True, self._settings.symmetric_activations
+        precision = self._precision[node]
+        signs = precision.input.signed, precision.weight.signed, self._settings.symmetric_activations
         return _Types(
             *(
                 DataType(str(IntType(bits, signed))) if bits > floor else None

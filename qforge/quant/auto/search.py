@@ -83,8 +83,8 @@ class _Search:
         else:
             events.warn("quant=auto has nothing to choose: every layer is set already, or as wide as can be.")
             target, passed = Goal({}, {}), [self._try({})]
-        # The real plan is fitted afresh, on all the samples, so it has to pass once more.
-        for trial in [*passed[:1], *passed[1:2], *passed[2:][-1:]]:
+        # The real plan is fitted afresh, on all the samples, so it may fail: then take the widest.
+        for trial in (passed[0], *passed[1:][-1:]):
             settings = self._choices.settings_for(trial.mix)
             plan = quantize(
                 self._network, self._samples, settings, self._scheme, self._seed, self._work_folder

@@ -25,6 +25,7 @@ from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.plan import Edge
 
 _BYTES_PER_ELEMENT = 12  # an FP32 activation, and about two more that autograd keeps for it
+_LEAST_PASSES = 8  # a constant's gradient is summed over the batch, so it gets one draw a pass
 
 
 class Source(NamedTuple):
@@ -66,7 +67,8 @@ def measure_noise(
     }
     repeats = math.ceil(probes / len(samples))
     per_sample = sum(math.prod(shape_of(value)) for value in network.activations.values())
-    most = max(1, int(memory_bytes / (per_sample * _BYTES_PER_ELEMENT)))
+    fitting = int(memory_bytes / (per_sample * _BYTES_PER_ELEMENT))
+    most = max(1, min(fitting, len(samples) * repeats // _LEAST_PASSES))
 
     def measure() -> Noise:
         probing = _Probing(network, list(sources), rounders, choices.writers)
@@ -165,11 +167,11 @@ class _Probing(Hooks):
             self._found.append((source, by_sample.square().sum()))
 
     def _see_weight(self, node: ir.Node, weight: Tensor, grad: Tensor) -> None:
-        """The gradient is the batch's sum, whose square has the right mean as the probes are independent."""
+        """Channels round independently of each other, so squaring each apart only steadies the estimate."""
         for source in self._sources[node, "weight"]:
             rounded = self._rounders[source.bits].plan.weights[name_of(node)].dequantize()
             error = torch.from_numpy(rounded).to(weight) - weight
-            self._found.append((source, (error * grad).sum().square()))
+            self._found.append((source, (error * grad).flatten(1).sum(1).square().sum()))
 
     def _error(self, source: Source, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """Of the tensor as it is written, or as the source's node reads it at `index`."""
