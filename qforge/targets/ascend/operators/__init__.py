@@ -1,0 +1,33 @@
+"""Custom operators for Ascend: their definitions, their projects, and debug cases run on a CPU stand-in."""
+
+from qforge.targets.ascend.operators.case_writing import write_case
+from qforge.targets.ascend.operators.debugging import DebugOptions, debug_case
+from qforge.targets.ascend.operators.definition import OperatorDefinition
+from qforge.targets.ascend.operators.definition_json import write_definition
+from qforge.targets.ascend.operators.from_node import definition_for
+from qforge.targets.ascend.operators.layer_kernels import (
+    ELEMENTWISE_OPS,
+    write_dequantize,
+    write_elementwise,
+    write_matmul,
+    write_quantize,
+)
+from qforge.targets.ascend.operators.loading import describe_file, load_definitions
+from qforge.targets.ascend.operators.project import generate_project
+
+__all__ = [
+    "ELEMENTWISE_OPS",
+    "DebugOptions",
+    "OperatorDefinition",
+    "debug_case",
+    "definition_for",
+    "describe_file",
+    "generate_project",
+    "load_definitions",
+    "write_case",
+    "write_definition",
+    "write_dequantize",
+    "write_elementwise",
+    "write_matmul",
+    "write_quantize",
+]
