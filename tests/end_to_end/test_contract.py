@@ -119,7 +119,7 @@ def test_every_method_builds(qforge, preset):
 def test_every_target_builds(qforge, target):
     qforge(*TINY, f"target={target}", "output_dir=out")
     assert read("out/metrics.json")["outputs"]["scores"]["sqnr_db"] > 30
-    assert Path("out/axera").is_dir() == (target != "generic")
+    assert Path("out/axera").is_dir() == (target in ("ax650", "ax620e", "ax630c", "m76h", "m57"))
 
 
 def test_a_sweep_gives_each_trial_a_folder(qforge):
