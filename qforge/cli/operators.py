@@ -22,7 +22,10 @@ def op(arguments: list[str]) -> int | None:
 def _check(arguments: list[str]) -> None:
     parser = _parser("check", "Validate an operator definition (JSON or Excel) or a debug case.")
     parser.add_argument("--output_dir", help=argparse.SUPPRESS)  # so that one command line fits every action
-    file = parser.parse(arguments).file
+    options = parser.parse(arguments)
+    file = options.file
+    if options.output_dir:
+        events.warn("--output_dir is not used: `op check` writes nothing.")
     from qforge.targets.ascend.operators import describe_file
 
     events.note(f"{describe_file(file)}\n{file} is valid.")

@@ -28,7 +28,7 @@ def _convert(value: Any, kind: str) -> Any:
         raise ValueError
     text = str(value).strip()
     match kind:
-        case "string":
+        case "string" if "\ufffd" not in text:  # which marks bytes that were not UTF-8
             return str(value).encode().decode()  # a lone surrogate cannot be written to a file
         case "bool" if text.lower() in ("true", "1", "false", "0"):
             return text.lower() in ("true", "1")

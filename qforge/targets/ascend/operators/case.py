@@ -213,10 +213,10 @@ def _tensor(entry: Field, side: str | None) -> CaseTensor:
 
 
 def _choice(field: Field, options: tuple[str, str], default: str | None = None) -> str:
-    word = field.value or default
-    if not isinstance(word, str) or word.lower() not in options:
+    word = str(field.value or default).strip().lower()
+    if word not in options:
         raise field.expected(" or ".join(options))
-    return word.lower()
+    return word
 
 
 def _dtype(field: Field) -> str:
@@ -237,11 +237,13 @@ def _format(entry: Field) -> str:
 
 def _shape(field: Field) -> tuple[int, ...]:
     lengths = field.value
-    if not isinstance(lengths, list) or not all(type(n) is int and 0 <= n <= MAX_CASE_BYTES for n in lengths):
+    if not isinstance(lengths, list) or not all(
+        type(n) in (int, float) and 0 <= n <= MAX_CASE_BYTES and n == int(n) for n in lengths
+    ):
         raise field.expected("a list of lengths, or null beside a data_value")
     if len(lengths) > MAX_RANK:
         raise field.error(f"a tensor has at most {MAX_RANK} axes.")
-    return tuple(lengths)
+    return tuple(map(int, lengths))
 
 
 def _scalar(field: Field, dtype: str) -> float:

@@ -77,12 +77,16 @@ def _text(cell: Any) -> str:
     return "" if cell is None else str(cell).strip()
 
 
+def _letters(title: str) -> str:
+    return "".join(filter(str.isalpha, title.lower()))
+
+
 def _header(path: Path, rows: list[list[str]]) -> tuple[int, dict[str, int]]:
     """The header's row number, and the position of each column that it has."""
     for number, row in enumerate(rows, 1):
-        titles = [cell.lower().replace(" ", "_") for cell in row]
+        titles = list(map(_letters, row))
         if "op" in titles and "classify" in titles:
-            columns = {name: titles.index(name.lower()) for name in _COLUMNS if name.lower() in titles}
+            columns = {name: titles.index(_letters(name)) for name in _COLUMNS if _letters(name) in titles}
             if missing := [name for name in _NEEDED_COLUMNS if name not in columns]:
                 raise UserError(f"{path}, row {number}: the header lacks {', '.join(missing)}.")
             for position, title in enumerate(row):

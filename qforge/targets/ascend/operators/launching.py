@@ -62,7 +62,7 @@ class Launch:
                 (self._folder / f"{slot}.in").write_bytes(array.tobytes())
         for verdict in ("fault", "misfit", "blocks"):
             (self._folder / verdict).unlink(missing_ok=True)
-        ending = run_limited([self._folder / "kernel"], self._folder, seconds)
+        ending = run_limited([self._folder / "kernel", str(int(seconds) + 10)], self._folder, seconds)
         if ending.output:
             events.note(ending.output)
         self._raise_failure(ending.status, seconds)

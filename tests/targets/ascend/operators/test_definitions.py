@@ -15,7 +15,7 @@ HEADER = [
     "Classify",
     "Name",
     "Type",
-    "TypeRange",
+    "Type Range",
     "Required",
     "Doc",
     "Attr_Default_value",

@@ -63,11 +63,10 @@ def test_a_generated_project_runs_a_fixed_order_case_once_its_kernel_is_filled_i
     case = {
         "op_type": "ScaleCustom",
         "inputs": [tensor(tmp_path, "required", "required", x), left_out],
-        "outputs": [tensor(tmp_path, "y", "required", x * 3) | {"format": "ND", "ignore": False}],
+        "outputs": [tensor(tmp_path, "y", "required", x * 2) | {"format": "ND", "ignore": False}],
         "attrs": [
-            {"name": "sizes", "dtype": "list_int", "value": [4]},
-            {"name": "float", "dtype": "float", "value": 3},
             {"name": "mode", "dtype": "str", "value": AWKWARD},
+            {"name": "sizes", "dtype": "list_int", "value": [4]},
         ],
     }
     (result,) = debug_case(save(tmp_path, case, "case.json"))

@@ -28,12 +28,14 @@ public:
     template <typename T>
     T* GetDataPtr(uint32_t index, standin::Call = standin::Call("GetDataPtr")) const
     {
-        if (index >= GetSize()) standin::fail("buffer overflow", "tensor %u of a list of %u", index, GetSize());
+        if (index >= GetSize())
+            standin::fail("buffer overflow", "tensor %u of a list of %u", index, GetSize());
         return reinterpret_cast<T*>(words_[words_[0] / 8 + index]);
     }
 
     template <typename T>
-    void GetDesc(TensorDesc<T>& description, uint32_t index, standin::Call call = standin::Call("GetDesc")) const
+    void GetDesc(TensorDesc<T>& description, uint32_t index,
+                 standin::Call call = standin::Call("GetDesc")) const
     {
         description.data_ = GetDataPtr<T>(index, call);
         description.entry_ = words_ + 1;

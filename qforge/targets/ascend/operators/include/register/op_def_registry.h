@@ -6,23 +6,76 @@
 
 #include "standin/tensors.h"
 
+namespace standin {
+struct Attribute {
+    const char* name;
+    const char* type;
+    const void* value;
+};
+inline std::vector<Attribute>
+    attributes;  // as the OpDef declares them, with the case's values over the defaults
+
+inline void set_attribute(const char* name, const char* type, const void* value)
+{
+    for (Attribute& declared : attributes) {
+        if (std::strcmp(declared.name, name)) continue;
+        if (std::strcmp(declared.type, type))
+            reject("the attribute %s is of type %s, not %s", name, declared.type, type);
+        declared.value = value;
+        return;
+    }
+    reject("the host code declares no attribute %s", name);
+}
+}  // namespace standin
+
 namespace ge {
 using graphStatus = uint32_t;
 constexpr graphStatus GRAPH_SUCCESS = 0, GRAPH_FAILED = 0xffffffff;
 
 enum DataType {
-    DT_FLOAT = 0, DT_FLOAT16, DT_INT8, DT_INT32, DT_UINT8, DT_INT16 = 6, DT_UINT16, DT_UINT32, DT_INT64, DT_UINT64,
-    DT_DOUBLE, DT_BOOL, DT_STRING, DT_COMPLEX64 = 16, DT_COMPLEX128, DT_QINT8, DT_QINT16, DT_QINT32, DT_QUINT8,
-    DT_QUINT16, DT_RESOURCE, DT_BF16 = 27, DT_UNDEFINED, DT_INT4, DT_UINT1, DT_INT2, DT_COMPLEX32 = 33,
+    DT_FLOAT = 0,
+    DT_FLOAT16,
+    DT_INT8,
+    DT_INT32,
+    DT_UINT8,
+    DT_INT16 = 6,
+    DT_UINT16,
+    DT_UINT32,
+    DT_INT64,
+    DT_UINT64,
+    DT_DOUBLE,
+    DT_BOOL,
+    DT_STRING,
+    DT_COMPLEX64 = 16,
+    DT_COMPLEX128,
+    DT_QINT8,
+    DT_QINT16,
+    DT_QINT32,
+    DT_QUINT8,
+    DT_QUINT16,
+    DT_RESOURCE,
+    DT_BF16 = 27,
+    DT_UNDEFINED,
+    DT_INT4,
+    DT_UINT1,
+    DT_INT2,
+    DT_COMPLEX32 = 33,
 };
 enum Format { STANDIN_FORMATS };  // the build defines this list from the names that a definition may use
 
 inline int GetSizeByDataType(DataType type)
 {
     switch (type) {
-        case DT_INT8: case DT_UINT8: case DT_BOOL: return 1;
-        case DT_FLOAT16: case DT_BF16: case DT_INT16: case DT_UINT16: return 2;
-        case DT_INT64: case DT_UINT64: case DT_DOUBLE: return 8;
+        case DT_INT8:
+        case DT_UINT8:
+        case DT_BOOL: return 1;
+        case DT_FLOAT16:
+        case DT_BF16:
+        case DT_INT16:
+        case DT_UINT16: return 2;
+        case DT_INT64:
+        case DT_UINT64:
+        case DT_DOUBLE: return 8;
         default: return 4;
     }
 }
@@ -52,7 +105,10 @@ struct Tensor {
     ge::DataType GetDataType() const { return type; }
     ge::Format GetStorageFormat() const { return format; }
     template <typename T>
-    const T* GetData() const { return reinterpret_cast<const T*>(data); }
+    const T* GetData() const
+    {
+        return reinterpret_cast<const T*>(data);
+    }
 
     size_t parameter;  // its place in the definition, which the tensors of a list share
     Shape shape;
@@ -75,12 +131,14 @@ struct TypedContinuousVector : ContinuousVector {
 };
 
 struct RuntimeAttrs {
-    size_t GetAttrNum() const { return values.size(); }
+    size_t GetAttrNum() const { return standin::attributes.size(); }
     template <typename T>
     const T* GetAttrPointer(size_t index, standin::Call = standin::Call("GetAttrPointer")) const
     {
-        if (index >= values.size()) standin::fail("missing attribute", "the case has no attrs[%zu]", index);
-        return static_cast<const T*>(values[index]);
+        if (index >= GetAttrNum()) standin::fail("failed tiling", "the OpDef has no attribute %zu", index);
+        const standin::Attribute& attribute = standin::attributes[index];
+        if (!attribute.value) standin::reject("attrs lacks %s, which has no default", attribute.name);
+        return static_cast<const T*>(attribute.value);
     }
     auto GetInt(size_t index) const { return GetAttrPointer<int64_t>(index); }
     auto GetFloat(size_t index) const { return GetAttrPointer<float>(index); }
@@ -88,7 +146,6 @@ struct RuntimeAttrs {
     auto GetStr(size_t index) const { return GetAttrPointer<char>(index); }
     auto GetListInt(size_t index) const { return GetAttrPointer<TypedContinuousVector<int64_t>>(index); }
     auto GetListFloat(size_t index) const { return GetAttrPointer<TypedContinuousVector<float>>(index); }
-    std::vector<const void*> values;
 };
 
 struct TilingData {
@@ -100,10 +157,16 @@ struct TilingData {
 };
 
 struct TilingContext {
-    const Tensor* GetInputTensor(size_t index) const { return index < inputs.size() ? &inputs[index] : nullptr; }
+    const Tensor* GetInputTensor(size_t index) const
+    {
+        return index < inputs.size() ? &inputs[index] : nullptr;
+    }
     const Tensor* GetInputShape(size_t index) const { return GetInputTensor(index); }
     const Tensor* GetInputDesc(size_t index) const { return GetInputTensor(index); }
-    const Tensor* GetOutputShape(size_t index) const { return index < outputs.size() ? &outputs[index] : nullptr; }
+    const Tensor* GetOutputShape(size_t index) const
+    {
+        return index < outputs.size() ? &outputs[index] : nullptr;
+    }
     const Tensor* GetOutputDesc(size_t index) const { return GetOutputShape(index); }
     const Tensor* GetDynamicInputTensor(size_t parameter, size_t index) const
     {
@@ -112,9 +175,18 @@ struct TilingContext {
         }
         return nullptr;
     }
-    const Tensor* GetDynamicInputShape(size_t parameter, size_t index) const { return GetDynamicInputTensor(parameter, index); }
-    const Tensor* GetOptionalInputTensor(size_t parameter) const { return GetDynamicInputTensor(parameter, 0); }
-    const Tensor* GetOptionalInputShape(size_t parameter) const { return GetDynamicInputTensor(parameter, 0); }
+    const Tensor* GetDynamicInputShape(size_t parameter, size_t index) const
+    {
+        return GetDynamicInputTensor(parameter, index);
+    }
+    const Tensor* GetOptionalInputTensor(size_t parameter) const
+    {
+        return GetDynamicInputTensor(parameter, 0);
+    }
+    const Tensor* GetOptionalInputShape(size_t parameter) const
+    {
+        return GetDynamicInputTensor(parameter, 0);
+    }
     const RuntimeAttrs* GetAttrs() const { return &attributes; }
     const void* GetPlatformInfo() const { return this; }
 
@@ -155,12 +227,21 @@ struct InferDataTypeContext {
 }  // namespace gert
 
 namespace standin {
+template <typename T>
+const gert::ContinuousVector* list_of(std::initializer_list<T> values)
+{
+    return new gert::ContinuousVector{
+        values.size(), std::memcpy(new T[values.size()], values.begin(), values.size() * sizeof(T))};
+}
+
 inline ge::graphStatus (*tiling_function)(gert::TilingContext*) = nullptr;
 
 inline void run_tiling(gert::TilingContext& context)
 {
-    if (!tiling_function) fail("failed tiling", "the host code has no OP_ADD of a class that calls SetTiling");
-    if (tiling_function(&context) != ge::GRAPH_SUCCESS) fail("failed tiling", "it did not return GRAPH_SUCCESS");
+    if (!tiling_function)
+        fail("failed tiling", "the host code has no OP_ADD of a class that calls SetTiling");
+    if (tiling_function(&context) != ge::GRAPH_SUCCESS)
+        fail("failed tiling", "it did not return GRAPH_SUCCESS");
 }
 }  // namespace standin
 
@@ -186,15 +267,27 @@ struct OpParamDef {
 
 struct OpAttrDef {
     OpAttrDef& AttrType(Option) { return *this; }
-    void Int(int64_t = 0) {}
-    void Float(float = 0) {}
-    void Bool(bool = false) {}
-    void String(const char* = "") {}
-    void ListInt(std::initializer_list<int64_t> = {}) {}
-    void ListFloat(std::initializer_list<float> = {}) {}
-    void ListBool(std::initializer_list<bool> = {}) {}
-    void ListString(std::initializer_list<const char*> = {}) {}
-    void ListListInt(std::initializer_list<std::initializer_list<int64_t>> = {}) {}
+    void Int() { declare("int", nullptr); }
+    void Float() { declare("float", nullptr); }
+    void Bool() { declare("bool", nullptr); }
+    void String(const char* text = nullptr) { declare("string", text); }
+    void ListInt() { declare("list_int", nullptr); }
+    void ListFloat() { declare("list_float", nullptr); }
+    void ListBool() { declare("list_bool", nullptr); }
+    void Int(int64_t value) { declare("int", new int64_t(value)); }
+    void Float(float value) { declare("float", new float(value)); }
+    void Bool(bool value) { declare("bool", new bool(value)); }
+    void ListInt(std::initializer_list<int64_t> values) { declare("list_int", standin::list_of(values)); }
+    void ListFloat(std::initializer_list<float> values) { declare("list_float", standin::list_of(values)); }
+    void ListBool(std::initializer_list<bool> values) { declare("list_bool", standin::list_of(values)); }
+    void ListString(std::initializer_list<const char*> = {}) { declare("list_string", nullptr); }
+    void ListListInt(std::initializer_list<std::initializer_list<int64_t>> = {})
+    {
+        declare("list_list_int", nullptr);
+    }
+
+    void declare(const char* type, const void* value) { standin::attributes.push_back({name, type, value}); }
+    const char* name;
 };
 
 struct OpAICoreDef {
@@ -210,7 +303,7 @@ struct OpDef {
     explicit OpDef(const char*) {}
     OpParamDef Input(const char*) { return {}; }
     OpParamDef Output(const char*) { return {}; }
-    OpAttrDef Attr(const char*) { return {}; }
+    OpAttrDef Attr(const char* name) { return {name}; }
     OpAICoreDef AICore() { return {}; }
     OpDef& SetInferShape(ge::graphStatus (*)(gert::InferShapeContext*)) { return *this; }
     OpDef& SetInferDataType(ge::graphStatus (*)(gert::InferDataTypeContext*)) { return *this; }

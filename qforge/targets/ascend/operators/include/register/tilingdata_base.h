@@ -3,13 +3,13 @@
 
 #include "op_def_registry.h"
 
-#define BEGIN_TILING_DATA_DEF(Name)                                                                       \
-    struct Name {                                                                                         \
-        size_t GetDataSize() const { return sizeof *this; }                                               \
-        void SaveToBuffer(void* buffer, size_t capacity) const                                            \
-        {                                                                                                 \
-            standin::require_at_most("the size of the tiling data", sizeof *this, capacity);              \
-            std::memcpy(buffer, this, sizeof *this);                                                      \
+#define BEGIN_TILING_DATA_DEF(Name)                                                          \
+    struct Name {                                                                            \
+        size_t GetDataSize() const { return sizeof *this; }                                  \
+        void SaveToBuffer(void* buffer, size_t capacity) const                               \
+        {                                                                                    \
+            standin::require_at_most("the size of the tiling data", sizeof *this, capacity); \
+            std::memcpy(buffer, this, sizeof *this);                                         \
         }
 #define TILING_DATA_FIELD_DEF(Type, name)         \
     Type name{};                                  \

@@ -9,13 +9,18 @@ namespace AscendC {
 struct DataCopyParams {
     DataCopyParams() : DataCopyParams(1, 0, 0, 0) {}
     DataCopyParams(uint16_t count, uint16_t length, uint16_t srcGap, uint16_t dstGap)
-        : blockCount(count), blockLen(length), srcStride(srcGap), dstStride(dstGap) {}
+        : blockCount(count), blockLen(length), srcStride(srcGap), dstStride(dstGap)
+    {
+    }
     uint16_t blockCount, blockLen, srcStride, dstStride;
 };
 
 struct DataCopyExtParams {
-    DataCopyExtParams(uint16_t count = 1, uint32_t length = 0, uint32_t srcGap = 0, uint32_t dstGap = 0, uint32_t reserved = 0)
-        : blockCount(count), blockLen(length), srcStride(srcGap), dstStride(dstGap), rsv(reserved) {}
+    DataCopyExtParams(uint16_t count = 1, uint32_t length = 0, uint32_t srcGap = 0, uint32_t dstGap = 0,
+                      uint32_t reserved = 0)
+        : blockCount(count), blockLen(length), srcStride(srcGap), dstStride(dstGap), rsv(reserved)
+    {
+    }
     uint16_t blockCount;
     uint32_t blockLen, srcStride, dstStride, rsv;
 };
@@ -23,7 +28,9 @@ struct DataCopyExtParams {
 template <typename T>
 struct DataCopyPadExtParams {
     DataCopyPadExtParams(bool pad = false, uint8_t left = 0, uint8_t right = 0, T value = 0)
-        : isPad(pad), leftPadding(left), rightPadding(right), paddingValue(value) {}
+        : isPad(pad), leftPadding(left), rightPadding(right), paddingValue(value)
+    {
+    }
     bool isPad;
     uint8_t leftPadding, rightPadding;
     T paddingValue;
@@ -71,13 +78,16 @@ void start_padded_copy(const Params& params)
 
 namespace AscendC {
 template <typename Destination, typename Source>
-void DataCopy(const Destination& dst, const Source& src, uint32_t count, standin::Call = standin::Call("DataCopy"))
+void DataCopy(const Destination& dst, const Source& src, uint32_t count,
+              standin::Call = standin::Call("DataCopy"))
 {
     standin::start_copy(dst, src);
     const size_t size = count * sizeof(*src.at(0));
     if (size % standin::BLOCK) {
-        standin::fail("unaligned copy", "%u elements are %zu bytes, of which the chip would copy %zu; "
-                      "use a multiple of 32 bytes, or DataCopyPad", count, size, size - size % standin::BLOCK);
+        standin::fail("unaligned copy",
+                      "%u elements are %zu bytes, of which the chip would copy %zu; "
+                      "use a multiple of 32 bytes, or DataCopyPad",
+                      count, size, size - size % standin::BLOCK);
     }
     std::memmove(dst.bytes(size), src.bytes(size), size);
 }
@@ -109,7 +119,8 @@ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Pa
         for (size_t at = 0; pad.isPad && at < padded; at += sizeof(T)) {
             std::memcpy(target + at, &pad.paddingValue, sizeof(T));
         }
-        std::memcpy(target + left, src.bytes(params.blockLen, row * (size_t(params.blockLen) + params.srcStride)),
+        std::memcpy(target + left,
+                    src.bytes(params.blockLen, row * (size_t(params.blockLen) + params.srcStride)),
                     params.blockLen);
     }
 }

@@ -45,6 +45,14 @@ struct Call {
     std::exit(EXIT_FAILURE);
 }
 
+// For a case that does not fit the code, which is no fault of the kernel.
+template <typename... Values>
+[[noreturn]] void reject(const char* format, Values... values)
+{
+    std::fprintf(std::fopen("misfit", "w"), format, values...);
+    std::exit(EXIT_FAILURE);
+}
+
 inline void expect(bool holds, const char* name, const char* file, int line, const char* condition)
 {
     Call here(name, file, line);
@@ -53,11 +61,15 @@ inline void expect(bool holds, const char* name, const char* file, int line, con
 
 inline void require_at_most(const char* parameter, uint64_t value, uint64_t limit)
 {
-    if (value > limit) fail("bad parameter", "%s is %zu, over its limit of %zu", parameter, size_t(value), size_t(limit));
+    if (value > limit)
+        fail("bad parameter", "%s is %zu, over its limit of %zu", parameter, size_t(value), size_t(limit));
 }
 
 template <typename T, typename... Options>
 constexpr bool is_one_of = (std::is_same_v<T, Options> || ...);
 
-constexpr size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+constexpr size_t round_up(size_t value, size_t multiple)
+{
+    return (value + multiple - 1) / multiple * multiple;
+}
 }  // namespace standin

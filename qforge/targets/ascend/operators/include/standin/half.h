@@ -51,8 +51,9 @@ public:
         const int magnitude = bits_ & 0x7fff, field = magnitude / ONE, mantissa = magnitude % ONE;
         const float value = magnitude > INFINITE    ? __builtin_nanf("")
                             : magnitude == INFINITE ? __builtin_inff()
-                            : field == 0 ? __builtin_ldexp(mantissa, LOWEST_EXPONENT - MantissaBits)
-                                         : __builtin_ldexp(ONE + mantissa, LOWEST_EXPONENT + field - 1 - MantissaBits);
+                            : field == 0
+                                ? __builtin_ldexp(mantissa, LOWEST_EXPONENT - MantissaBits)
+                                : __builtin_ldexp(ONE + mantissa, LOWEST_EXPONENT + field - 1 - MantissaBits);
         return bits_ & 0x8000 ? -value : value;
     }
 

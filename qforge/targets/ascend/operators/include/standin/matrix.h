@@ -15,8 +15,16 @@ struct Nd2NzParams {
     Nd2NzParams() = default;
     Nd2NzParams(uint16_t count, uint16_t rows, uint16_t columns, uint16_t srcMatrix, uint16_t srcRow,
                 uint16_t dstBlock, uint16_t dstRow, uint16_t dstMatrix)
-        : ndNum(count), nValue(rows), dValue(columns), srcNdMatrixStride(srcMatrix), srcDValue(srcRow),
-          dstNzC0Stride(dstBlock), dstNzNStride(dstRow), dstNzMatrixStride(dstMatrix) {}
+        : ndNum(count),
+          nValue(rows),
+          dValue(columns),
+          srcNdMatrixStride(srcMatrix),
+          srcDValue(srcRow),
+          dstNzC0Stride(dstBlock),
+          dstNzNStride(dstRow),
+          dstNzMatrixStride(dstMatrix)
+    {
+    }
     uint16_t ndNum = 0, nValue = 0, dValue = 0, srcNdMatrixStride = 0, srcDValue = 0;
     uint16_t dstNzC0Stride = 0, dstNzNStride = 0, dstNzMatrixStride = 0;
 };
@@ -83,7 +91,8 @@ template <typename C, typename A>
 void multiply(const LocalTensor<C>& dst, const LocalTensor<A>& a, const LocalTensor<A>& b, const C* bias,
               const AscendC::MmadParams& params)
 {
-    if (!(is_one_of<A, int8_t> ? is_one_of<C, int32_t> : is_one_of<A, half, bfloat16_t, float> && is_one_of<C, float>)) {
+    if (!(is_one_of<A, int8_t> ? is_one_of<C, int32_t>
+                               : is_one_of<A, half, bfloat16_t, float> && is_one_of<C, float>)) {
         fail("unsupported", "int8 operands give int32, and float operands give float");
     }
     const size_t m = params.m, n = params.n, k = params.k, width = BLOCK / sizeof(A);
@@ -150,17 +159,21 @@ void fixpipe(const GlobalTensor<Out>& dst, const LocalTensor<In>& src, const uin
     if ((mode == VDEQF16 || mode == VREQ8) != (per_column != nullptr)) {
         fail("bad parameter", "a tensor of parameters goes with VDEQF16 and VREQ8, and with no other mode");
     }
-    if (layout == AscendC::CO2Layout::NZ && sizeof(Out) == 1) fail("unsupported", "the stand-in has no 8-bit NZ output");
+    if (layout == AscendC::CO2Layout::NZ && sizeof(Out) == 1)
+        fail("unsupported", "the stand-in has no 8-bit NZ output");
     if (params.unitFlag) ++synchronisations;
     use(src, Unit::FIXPIPE, L0C);
     for (size_t matrix = 0; matrix < params.ndNum; ++matrix) {
         for (size_t row = 0; row < params.mSize; ++row) {
             for (size_t column = 0; column < params.nSize; ++column) {
-                const In sum = *src.at(matrix * params.srcNdStride * ROWS * ROWS + nz_index(row, column, params.srcStride, ROWS));
-                const size_t target = layout == AscendC::CO2Layout::ROW_MAJOR
-                    ? matrix * params.dstNdStride + row * params.dstStride + column
-                    : column / ROWS * params.dstStride * BLOCK / sizeof(Out) + row * ROWS + column % ROWS;
-                *dst.at(target) = fix_value<Out>(sum, per_column ? per_column[column] : params.deqScalar, params);
+                const In sum = *src.at(matrix * params.srcNdStride * ROWS * ROWS +
+                                       nz_index(row, column, params.srcStride, ROWS));
+                const size_t target =
+                    layout == AscendC::CO2Layout::ROW_MAJOR
+                        ? matrix * params.dstNdStride + row * params.dstStride + column
+                        : column / ROWS * params.dstStride * BLOCK / sizeof(Out) + row * ROWS + column % ROWS;
+                *dst.at(target) =
+                    fix_value<Out>(sum, per_column ? per_column[column] : params.deqScalar, params);
             }
         }
     }
@@ -178,8 +191,10 @@ void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2Nz
     const size_t size = params.dValue * sizeof(T);
     for (size_t matrix = 0; matrix < params.ndNum; ++matrix) {
         for (size_t row = 0; row < params.nValue; ++row) {
-            const uint8_t* source = src.bytes(size, (matrix * params.srcNdMatrixStride + row * params.srcDValue) * sizeof(T));
-            const size_t start = matrix * params.dstNzMatrixStride * sizeof(T) + row * params.dstNzNStride * BLOCK;
+            const uint8_t* source =
+                src.bytes(size, (matrix * params.srcNdMatrixStride + row * params.srcDValue) * sizeof(T));
+            const size_t start =
+                matrix * params.dstNzMatrixStride * sizeof(T) + row * params.dstNzNStride * BLOCK;
             for (size_t at = 0; at < size; at += BLOCK) {
                 void* block = std::memset(dst.bytes(BLOCK, start + at * params.dstNzC0Stride), 0, BLOCK);
                 std::memcpy(block, source + at, size - at < BLOCK ? size - at : BLOCK);
@@ -193,12 +208,15 @@ void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadDa
               standin::Call = standin::Call("LoadData"))
 {
     using standin::FRACTAL, standin::ROWS;
-    if (params.ifTranspose && sizeof(T) != 2) standin::fail("unsupported", "ifTranspose is for 16-bit types only");
+    if (params.ifTranspose && sizeof(T) != 2)
+        standin::fail("unsupported", "ifTranspose is for 16-bit types only");
     if (params.addrMode) standin::fail("unsupported", "the stand-in has only addrMode 0");
     standin::use(src, standin::Unit::LOAD, standin::L1);
-    standin::use_as_result(dst, standin::Unit::LOAD, dst.memory() == standin::L0B ? standin::L0B : standin::L0A);
+    standin::use_as_result(dst, standin::Unit::LOAD,
+                           dst.memory() == standin::L0B ? standin::L0B : standin::L0A);
     for (size_t repeat = 0; repeat < params.repeatTimes; ++repeat) {
-        auto* source = reinterpret_cast<T*>(src.bytes(FRACTAL, (params.startIndex + repeat * params.srcStride) * FRACTAL));
+        auto* source = reinterpret_cast<T*>(
+            src.bytes(FRACTAL, (params.startIndex + repeat * params.srcStride) * FRACTAL));
         auto* target = reinterpret_cast<T*>(dst.bytes(FRACTAL, repeat * (1 + params.dstGap) * FRACTAL));
         for (size_t at = 0; at < FRACTAL / sizeof(T); ++at) {
             target[at] = source[params.ifTranspose ? at % ROWS * ROWS + at / ROWS : at];
@@ -212,39 +230,47 @@ void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadDa
               standin::Call = standin::Call("LoadData"))
 {
     const int width = standin::BLOCK / sizeof(T), taps = params.filterH * params.filterW;
-    const int reach = params.l1W + params.padList[0] + params.padList[1] - params.dilationFilterW * (params.filterW - 1);
+    const int reach =
+        params.l1W + params.padList[0] + params.padList[1] - params.dilationFilterW * (params.filterW - 1);
     if (!taps || !params.strideW || !params.strideH || reach < 1) {
-        standin::fail("bad parameter", "the filter and strides must be positive, and the filter fit the image");
+        standin::fail("bad parameter",
+                      "the filter and strides must be positive, and the filter fit the image");
     }
-    if (params.channelSize % width) standin::fail("unsupported", "the stand-in needs whole blocks of channels");
-    standin::require_at_most("a stride", params.strideW > params.strideH ? params.strideW : params.strideH, 63);
-    standin::require_at_most("kStartPt + kExtension", params.kStartPt + params.kExtension, params.channelSize * taps);
+    if (params.channelSize % width)
+        standin::fail("unsupported", "the stand-in needs whole blocks of channels");
+    standin::require_at_most("a stride", params.strideW > params.strideH ? params.strideW : params.strideH,
+                             63);
+    standin::require_at_most("kStartPt + kExtension", params.kStartPt + params.kExtension,
+                             params.channelSize * taps);
     standin::use(src, standin::Unit::LOAD, standin::L1);
     standin::use_as_result(dst, standin::Unit::LOAD, standin::L0A);
     const int output_width = (reach - 1) / params.strideW + 1;
     for (int row = 0; row < params.mExtension; ++row) {
         for (int column = 0; column < params.kExtension; ++column) {
             const int pixel = params.mStartPt + row, k = params.kStartPt + column, tap = k / width % taps;
-            const int y = pixel / output_width * params.strideH + tap / params.filterW * params.dilationFilterH - params.padList[2];
-            const int x = pixel % output_width * params.strideW + tap % params.filterW * params.dilationFilterW - params.padList[0];
+            const int y = pixel / output_width * params.strideH +
+                          tap / params.filterW * params.dilationFilterH - params.padList[2];
+            const int x = pixel % output_width * params.strideW +
+                          tap % params.filterW * params.dilationFilterW - params.padList[0];
             const bool inside = y >= 0 && y < params.l1H && x >= 0 && x < params.l1W;
             *dst.at(standin::zz_index(row, column, params.kExtension, width)) =
-                inside ? *src.at(((k / width / taps * params.l1H + y) * params.l1W + x) * width + k % width) : params.padValue;
+                inside ? *src.at(((k / width / taps * params.l1H + y) * params.l1W + x) * width + k % width)
+                       : params.padValue;
         }
     }
 }
 
 template <typename C, typename A>
-void Mmad(const LocalTensor<C>& dst, const LocalTensor<A>& a, const LocalTensor<A>& b, const MmadParams& params,
-          standin::Call = standin::Call("Mmad"))
+void Mmad(const LocalTensor<C>& dst, const LocalTensor<A>& a, const LocalTensor<A>& b,
+          const MmadParams& params, standin::Call = standin::Call("Mmad"))
 {
     if (params.cmatrixSource) standin::fail("unsupported", "the stand-in takes a bias only as an operand");
     standin::multiply<C>(dst, a, b, nullptr, params);
 }
 
 template <typename C, typename A>
-void Mmad(const LocalTensor<C>& dst, const LocalTensor<A>& a, const LocalTensor<A>& b, const LocalTensor<C>& bias,
-          const MmadParams& params, standin::Call = standin::Call("Mmad"))
+void Mmad(const LocalTensor<C>& dst, const LocalTensor<A>& a, const LocalTensor<A>& b,
+          const LocalTensor<C>& bias, const MmadParams& params, standin::Call = standin::Call("Mmad"))
 {
     if (__NPU_ARCH__ == 2002) standin::fail("unsupported", "this chip's Mmad has no bias operand");
     standin::use(bias, standin::Unit::CUBE, standin::BIAS_TABLE);

@@ -20,10 +20,12 @@ inline Buffer* add_buffer(const void* owner, TPosition position, size_t size, Bu
         queued_here += each->position == position && each->state != Buffer::SCRATCH;
     }
     if (total > memory.capacity) {
-        fail("buffer overflow", "the buffers take %zu bytes of %s, which has %zu", total, memory.name, memory.capacity);
+        fail("buffer overflow", "the buffers take %zu bytes of %s, which has %zu", total, memory.name,
+             memory.capacity);
     }
     if (state != Buffer::SCRATCH && queued_here == MOST_QUEUE_BUFFERS_PER_POSITION) {
-        fail("queue misuse", "the queues of one position may have %d buffers", MOST_QUEUE_BUFFERS_PER_POSITION);
+        fail("queue misuse", "the queues of one position may have %d buffers",
+             MOST_QUEUE_BUFFERS_PER_POSITION);
     }
     auto* data = static_cast<uint8_t*>(std::memset(std::malloc(size + 1), UNWRITTEN, size));
     buffers[buffer_count] = {data, size, position, owner, state, 0, Unit::NONE, 0};
@@ -33,8 +35,10 @@ inline Buffer* add_buffer(const void* owner, TPosition position, size_t size, Bu
 inline void release_buffers()
 {
     for (Buffer* each = buffers; each < buffers + buffer_count; ++each) {
-        if (each->state == Buffer::QUEUED) fail("queue misuse", "a tensor is still in its queue; DeQue is missing");
-        if (each->state == Buffer::HELD) fail("queue misuse", "a tensor is never freed; FreeTensor is missing");
+        if (each->state == Buffer::QUEUED)
+            fail("queue misuse", "a tensor is still in its queue; DeQue is missing");
+        if (each->state == Buffer::HELD)
+            fail("queue misuse", "a tensor is never freed; FreeTensor is missing");
         std::free(each->data);
         *each = {};
     }
@@ -134,7 +138,8 @@ struct TBuf {
     }
 
     template <typename T>
-    LocalTensor<T> GetWithOffset(uint32_t count, uint32_t offset, standin::Call = standin::Call("GetWithOffset")) const
+    LocalTensor<T> GetWithOffset(uint32_t count, uint32_t offset,
+                                 standin::Call = standin::Call("GetWithOffset")) const
     {
         if (!buffer) standin::fail("queue misuse", "InitBuffer was not called for this TBuf");
         const LocalTensor<T> tensor{{buffer, 0, offset}};
@@ -146,12 +151,33 @@ struct TBuf {
 };
 
 enum class HardEvent {
-    MTE2_V, V_MTE2, MTE3_V, V_MTE3, MTE2_MTE3, MTE3_MTE2, S_V, V_S, S_MTE2, MTE2_S, S_MTE3, MTE3_S,
-    MTE2_MTE1, MTE1_MTE2, MTE1_M, M_MTE1, M_FIX, FIX_M, MTE2_FIX, FIX_MTE2, M_V, V_M,
+    MTE2_V,
+    V_MTE2,
+    MTE3_V,
+    V_MTE3,
+    MTE2_MTE3,
+    MTE3_MTE2,
+    S_V,
+    V_S,
+    S_MTE2,
+    MTE2_S,
+    S_MTE3,
+    MTE3_S,
+    MTE2_MTE1,
+    MTE1_MTE2,
+    MTE1_M,
+    M_MTE1,
+    M_FIX,
+    FIX_M,
+    MTE2_FIX,
+    FIX_MTE2,
+    M_V,
+    V_M,
 };
 
 struct TPipe {
-    bool InitBuffer(standin::Queue& queue, int count, uint32_t size, standin::Call = standin::Call("InitBuffer"))
+    bool InitBuffer(standin::Queue& queue, int count, uint32_t size,
+                    standin::Call = standin::Call("InitBuffer"))
     {
         queue.init(count, size);
         return true;
@@ -175,11 +201,19 @@ inline TPipe* GetTPipePtr()
 }
 
 template <pipe_t Pipe>
-void PipeBarrier() { pipe_barrier(Pipe); }
+void PipeBarrier()
+{
+    pipe_barrier(Pipe);
+}
 
 template <HardEvent>
-void SetFlag(int32_t) {}
+void SetFlag(int32_t)
+{
+}
 
 template <HardEvent>
-void WaitFlag(int32_t) { ++standin::synchronisations; }
+void WaitFlag(int32_t)
+{
+    ++standin::synchronisations;
+}
 }  // namespace AscendC

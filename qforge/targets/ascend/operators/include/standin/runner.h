@@ -7,6 +7,8 @@
 #include "kernel_operator.h"
 
 namespace standin {
+extern "C" unsigned alarm(unsigned) noexcept;  // unistd.h would take names that kernels use, such as `pipe`
+
 constexpr int MARGIN_FILL = 0xa5;
 
 inline uint8_t* allocate(const char* name, size_t size, int fill)
@@ -33,10 +35,12 @@ inline uint8_t* load(const char* name, size_t size, const char* file)
 inline void save(const uint8_t* data, size_t size, const char* file)
 {
     std::FILE* stream = std::fopen(file, "wb");
-    if (!stream || std::fwrite(data, 1, size, stream) != size || std::fclose(stream)) fail("short write", "%s", file);
+    if (!stream || std::fwrite(data, 1, size, stream) != size || std::fclose(stream))
+        fail("short write", "%s", file);
 }
 
-inline uint8_t* tensor_list(const char* name, std::initializer_list<uint64_t> header, std::initializer_list<uint8_t*> tensors)
+inline uint8_t* tensor_list(const char* name, std::initializer_list<uint64_t> header,
+                            std::initializer_list<uint8_t*> tensors)
 {
     uint8_t* list = allocate(name, 8 * (header.size() + tensors.size()), 0);
     std::memcpy(list, header.begin(), 8 * header.size());
@@ -54,20 +58,14 @@ struct Argument {
     long double value;
 };
 
-template <typename... Values>
-[[noreturn]] void reject(const char* format, Values... values)
-{
-    std::fprintf(std::fopen("misfit", "w"), format, values...);
-    std::exit(EXIT_FAILURE);
-}
-
 template <typename Parameter>
 Parameter as_parameter(const Argument& argument)
 {
     if constexpr (std::is_pointer_v<Parameter>) {
         return reinterpret_cast<Parameter>(argument.data);
     } else if constexpr (std::is_arithmetic_v<Parameter> || is_one_of<Parameter, half, bfloat16_t>) {
-        if (argument.kind != Argument::SCALAR) reject("%s is a tensor, but the kernel takes a scalar there", argument.name);
+        if (argument.kind != Argument::SCALAR)
+            reject("%s is a tensor, but the kernel takes a scalar there", argument.name);
         const Parameter value = static_cast<Parameter>(argument.value);
         if (std::is_integral_v<Parameter> && value != argument.value) {
             reject("the kernel's parameter for %s cannot hold %Lg", argument.name, argument.value);
@@ -76,7 +74,8 @@ Parameter as_parameter(const Argument& argument)
     } else {
         Parameter value;
         if (argument.size != sizeof value) {
-            reject("%s has %zu bytes, but the kernel takes a struct of %zu there", argument.name, argument.size, sizeof value);
+            reject("%s has %zu bytes, but the kernel takes a struct of %zu there", argument.name,
+                   argument.size, sizeof value);
         }
         std::memcpy(&value, argument.data, sizeof value);
         return value;
@@ -88,7 +87,8 @@ inline void check_margins()
     for (const Allocation* each = allocations; each; each = each->next) {
         for (size_t at = 0; at < Allocation::MARGIN; ++at) {
             if (each->data[each->size + at] != MARGIN_FILL || *(each->data - 1 - at) != MARGIN_FILL) {
-                fail("buffer overflow", "the kernel wrote outside %s, which has %zu bytes", each->name, each->size);
+                fail("buffer overflow", "the kernel wrote outside %s, which has %zu bytes", each->name,
+                     each->size);
             }
         }
     }
@@ -102,7 +102,8 @@ void call(void (*kernel)(Parameters...), const Argument** arguments, std::index_
 
 // `spare` are those of `arguments`, at the end, that the kernel is free not to take.
 template <typename... Parameters>
-void run(void (*kernel)(Parameters...), std::initializer_list<Argument> arguments, size_t spare, bool blocks_are_a_guess)
+void run(void (*kernel)(Parameters...), std::initializer_list<Argument> arguments, size_t spare,
+         bool blocks_are_a_guess)
 {
     const size_t wanted = sizeof...(Parameters), listed = arguments.size() - spare;
     const Argument** chosen = new const Argument*[arguments.size()];
@@ -111,7 +112,8 @@ void run(void (*kernel)(Parameters...), std::initializer_list<Argument> argument
         if (argument.kind != Argument::SECOND_NAME || wanted >= listed) chosen[count++] = &argument;
     }
     if (wanted > count || wanted < count - spare) {
-        reject("the kernel takes %zu arguments, but the case gives %zu", wanted, wanted > count ? count : listed);
+        reject("the kernel takes %zu arguments, but the case gives %zu", wanted,
+               wanted > count ? count : listed);
     }
     for (launch.block = 0; launch.block < launch.blocks; ++launch.block) {
         call(kernel, chosen, std::index_sequence_for<Parameters...>());

@@ -11,7 +11,7 @@ using QuePosition = TPosition;
 namespace standin {
 using AscendC::TPosition;
 
-constexpr size_t BLOCK = 32;   // the unit of most copies, in bytes
+constexpr size_t BLOCK = 32;     // the unit of most copies, in bytes
 constexpr int UNWRITTEN = 0xff;  // fills fresh memory, and reads as NaN in every float type
 
 // One tensor in global memory, with a margin on each side that shows writes through raw pointers.
@@ -30,7 +30,8 @@ inline uint8_t* global_bytes(const void* origin, size_t size, int64_t offset = 0
     if (!origin) fail("buffer overflow", "the global tensor has no address; call SetGlobalBuffer first");
     for (const Allocation* each = allocations; each; each = each->next) {
         const int64_t start = reinterpret_cast<intptr_t>(origin) - reinterpret_cast<intptr_t>(each->data);
-        if (start < -int64_t(Allocation::MARGIN) || start >= int64_t(each->size + Allocation::MARGIN)) continue;
+        if (start < -int64_t(Allocation::MARGIN) || start >= int64_t(each->size + Allocation::MARGIN))
+            continue;
         if (start + offset < 0 || size > each->size || size_t(start + offset) > each->size - size) {
             fail("buffer overflow", "%zu bytes at offset %lld of %s, which has %zu", size,
                  static_cast<long long>(start + offset), each->name, each->size);
@@ -48,7 +49,12 @@ struct MemoryTraits {
 };
 constexpr size_t KIB = 1024;
 constexpr MemoryTraits MEMORIES[MEMORY_COUNT] = {
-    {"UB", (__NPU_ARCH__ == 2002 ? 256 : __NPU_ARCH__ == 2201 ? 192 : 248) * KIB, 32},
+    {"UB",
+     (__NPU_ARCH__ == 2002   ? 256
+      : __NPU_ARCH__ == 2201 ? 192
+                             : 248) *
+         KIB,
+     32},
     {"L1", (__NPU_ARCH__ == 2201 ? 512 : 1024) * KIB, 32},
     {"L0A", 64 * KIB, 512},
     {"L0B", 64 * KIB, 512},
@@ -91,7 +97,8 @@ inline Buffer& buffer_of(const LocalView& view)
     if (view.buffer->state == Buffer::FREE || view.lease != view.buffer->lease) {
         fail("queue misuse", "the tensor is used after FreeTensor");
     }
-    if (view.buffer->state == Buffer::QUEUED) fail("queue misuse", "the tensor is used between EnQue and DeQue");
+    if (view.buffer->state == Buffer::QUEUED)
+        fail("queue misuse", "the tensor is used between EnQue and DeQue");
     return *view.buffer;
 }
 
@@ -111,12 +118,12 @@ inline void use(const LocalView& view, Unit unit, Memory memory)
 {
     const Buffer& buffer = buffer_of(view);
     if (memory_at(buffer.position) != memory) {
-        fail("wrong memory", "the operand is in %s and must be in %s", MEMORIES[memory_at(buffer.position)].name,
-             MEMORIES[memory].name);
+        fail("wrong memory", "the operand is in %s and must be in %s",
+             MEMORIES[memory_at(buffer.position)].name, MEMORIES[memory].name);
     }
     if (view.offset % MEMORIES[memory].alignment) {
-        fail("unaligned address", "the operand starts at byte %zu, and %s needs a multiple of %zu", view.offset,
-             MEMORIES[memory].name, MEMORIES[memory].alignment);
+        fail("unaligned address", "the operand starts at byte %zu, and %s needs a multiple of %zu",
+             view.offset, MEMORIES[memory].name, MEMORIES[memory].alignment);
     }
     if (buffer.writer != Unit::NONE && buffer.writer != unit && buffer.written_at == synchronisations) {
         fail("queue misuse", "another unit may still be writing the tensor; pass it through EnQue and DeQue");
@@ -151,7 +158,10 @@ public:
     uint64_t GetSize() const { return count_; }
     T* GetPhyAddr(uint64_t index = 0) const { return origin_ + offset_ / int64_t(sizeof(T)) + index; }
     T GetValue(int64_t index, standin::Call = standin::Call("GetValue")) const { return *at(index); }
-    void SetValue(int64_t index, T value, standin::Call = standin::Call("SetValue")) const { *at(index) = value; }
+    void SetValue(int64_t index, T value, standin::Call = standin::Call("SetValue")) const
+    {
+        *at(index) = value;
+    }
 
     uint8_t* bytes(size_t size, int64_t offset = 0) const
     {
@@ -169,10 +179,16 @@ template <typename T>
 struct LocalTensor : standin::LocalView {
     LocalTensor operator[](int64_t index) const { return {{buffer, lease, offset + index * sizeof(T)}}; }
     template <typename U>
-    LocalTensor<U> ReinterpretCast() const { return {{buffer, lease, offset}}; }
+    LocalTensor<U> ReinterpretCast() const
+    {
+        return {{buffer, lease, offset}};
+    }
     uint32_t GetSize() const { return buffer ? (buffer->size - offset) / sizeof(T) : 0; }
     T GetValue(int64_t index, standin::Call = standin::Call("GetValue")) const { return *at(index); }
-    void SetValue(int64_t index, T value, standin::Call = standin::Call("SetValue")) const { *at(index) = value; }
+    void SetValue(int64_t index, T value, standin::Call = standin::Call("SetValue")) const
+    {
+        *at(index) = value;
+    }
 
     uint8_t* bytes(size_t size, size_t start = 0) const { return standin::local_bytes(*this, size, start); }
     T* first(size_t count) const { return reinterpret_cast<T*>(bytes(count * sizeof(T))); }

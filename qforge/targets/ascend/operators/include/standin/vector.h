@@ -40,13 +40,14 @@ T saturate(double whole)
 }
 
 template <typename To, typename From>
-constexpr bool can_cast = is_one_of<From, int8_t, uint8_t> ? is_one_of<To, half>
-    : is_one_of<From, half> ? is_one_of<To, float, int32_t, int16_t, int8_t, uint8_t>
-    : is_one_of<From, float> ? is_one_of<To, float, half, bfloat16_t, int64_t, int32_t, int16_t>
-    : is_one_of<From, bfloat16_t> ? is_one_of<To, float, int32_t>
-    : is_one_of<From, int16_t> ? is_one_of<To, half, float>
-    : is_one_of<From, int32_t> ? is_one_of<To, float, half, int64_t, int16_t>
-    : is_one_of<From, int64_t> && is_one_of<To, float, int32_t>;
+constexpr bool can_cast =
+    is_one_of<From, int8_t, uint8_t> ? is_one_of<To, half>
+    : is_one_of<From, half>          ? is_one_of<To, float, int32_t, int16_t, int8_t, uint8_t>
+    : is_one_of<From, float>         ? is_one_of<To, float, half, bfloat16_t, int64_t, int32_t, int16_t>
+    : is_one_of<From, bfloat16_t>    ? is_one_of<To, float, int32_t>
+    : is_one_of<From, int16_t>       ? is_one_of<To, half, float>
+    : is_one_of<From, int32_t>       ? is_one_of<To, float, half, int64_t, int16_t>
+                                     : is_one_of<From, int64_t> && is_one_of<To, float, int32_t>;
 
 template <typename To, typename From>
 To convert(double value, RoundMode mode)
@@ -67,69 +68,69 @@ inline float dequantization_scale = __builtin_nanf("");
 }  // namespace standin
 
 // Each gives `dst[i]` as an expression of `a` and `b`.
-#define STANDIN_BINARY(Name, supported, expression)                                                         \
-    template <typename T>                                                                                   \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,            \
-              int32_t count, standin::Call = standin::Call(#Name))                                          \
-    {                                                                                                       \
-        standin::require_type(supported);                                                                   \
-        const T *left = standin::operand(src0, count), *right = standin::operand(src1, count);              \
-        T* out = standin::result(dst, count);                                                               \
-        for (int32_t i = 0; i < count; ++i) {                                                               \
-            const T a = left[i], b = right[i];                                                              \
-            out[i] = static_cast<T>(expression);                                                            \
-        }                                                                                                   \
+#define STANDIN_BINARY(Name, supported, expression)                                              \
+    template <typename T>                                                                        \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, \
+              int32_t count, standin::Call = standin::Call(#Name))                               \
+    {                                                                                            \
+        standin::require_type(supported);                                                        \
+        const T *left = standin::operand(src0, count), *right = standin::operand(src1, count);   \
+        T* out = standin::result(dst, count);                                                    \
+        for (int32_t i = 0; i < count; ++i) {                                                    \
+            const T a = left[i], b = right[i];                                                   \
+            out[i] = static_cast<T>(expression);                                                 \
+        }                                                                                        \
     }
 
-#define STANDIN_WITH_SCALAR(Name, supported, expression)                                                    \
-    template <typename T, typename Scalar = T>                                                              \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, Scalar scalar, int32_t count,           \
-              standin::Call = standin::Call(#Name))                                                         \
-    {                                                                                                       \
-        standin::require_type(supported);                                                                   \
-        const T *left = standin::operand(src, count), b = static_cast<T>(scalar);                           \
-        T* out = standin::result(dst, count);                                                               \
-        for (int32_t i = 0; i < count; ++i) {                                                               \
-            const T a = left[i];                                                                            \
-            out[i] = static_cast<T>(expression);                                                            \
-        }                                                                                                   \
+#define STANDIN_WITH_SCALAR(Name, supported, expression)                                          \
+    template <typename T, typename Scalar = T>                                                    \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, Scalar scalar, int32_t count, \
+              standin::Call = standin::Call(#Name))                                               \
+    {                                                                                             \
+        standin::require_type(supported);                                                         \
+        const T *left = standin::operand(src, count), b = static_cast<T>(scalar);                 \
+        T* out = standin::result(dst, count);                                                     \
+        for (int32_t i = 0; i < count; ++i) {                                                     \
+            const T a = left[i];                                                                  \
+            out[i] = static_cast<T>(expression);                                                  \
+        }                                                                                         \
     }
 
-#define STANDIN_UNARY(Name, supported, expression)                                                          \
-    template <typename T>                                                                                   \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count,                          \
-              standin::Call = standin::Call(#Name))                                                         \
-    {                                                                                                       \
-        standin::require_type(supported);                                                                   \
-        const T* left = standin::operand(src, count);                                                       \
-        T* out = standin::result(dst, count);                                                               \
-        for (int32_t i = 0; i < count; ++i) {                                                               \
-            const T a = left[i];                                                                            \
-            out[i] = static_cast<T>(expression);                                                            \
-        }                                                                                                   \
+#define STANDIN_UNARY(Name, supported, expression)                                 \
+    template <typename T>                                                          \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count, \
+              standin::Call = standin::Call(#Name))                                \
+    {                                                                              \
+        standin::require_type(supported);                                          \
+        const T* left = standin::operand(src, count);                              \
+        T* out = standin::result(dst, count);                                      \
+        for (int32_t i = 0; i < count; ++i) {                                      \
+            const T a = left[i];                                                   \
+            out[i] = static_cast<T>(expression);                                   \
+        }                                                                          \
     }
 
 // Gives `dst[0]` by folding each element `b` into `a`.
-#define STANDIN_REDUCTION(Name, start, expression)                                                          \
-    template <typename T>                                                                                   \
-    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work,             \
-              int32_t count, standin::Call = standin::Call(#Name))                                          \
-    {                                                                                                       \
-        standin::require_type(standin::is_float<T>);                                                        \
-        standin::use(work, standin::Unit::VECTOR, standin::UB);                                             \
-        const T* values = standin::operand(src, count);                                                     \
-        double a = start;                                                                                   \
-        for (int32_t i = 0; i < count; ++i) {                                                               \
-            const double b = values[i];                                                                     \
-            a = expression;                                                                                 \
-        }                                                                                                   \
-        *standin::result(dst, 1) = static_cast<T>(a);                                                       \
+#define STANDIN_REDUCTION(Name, start, expression)                                              \
+    template <typename T>                                                                       \
+    void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, \
+              int32_t count, standin::Call = standin::Call(#Name))                              \
+    {                                                                                           \
+        standin::require_type(standin::is_float<T>);                                            \
+        standin::use(work, standin::Unit::VECTOR, standin::UB);                                 \
+        const T* values = standin::operand(src, count);                                         \
+        double a = start;                                                                       \
+        for (int32_t i = 0; i < count; ++i) {                                                   \
+            const double b = values[i];                                                         \
+            a = expression;                                                                     \
+        }                                                                                       \
+        *standin::result(dst, 1) = static_cast<T>(a);                                           \
     }
 
 namespace AscendC {
 STANDIN_BINARY(Add, standin::is_number<T>, a + b)
 STANDIN_BINARY(Sub, standin::is_number<T>, a - b)
-STANDIN_BINARY(Mul, standin::is_number<T>, a * b)
+STANDIN_BINARY(Mul, standin::is_number<T>, a* b)
 STANDIN_BINARY(Div, standin::is_float<T>, a / b)
 STANDIN_BINARY(Max, standin::is_number<T>, a > b || a != a ? a : b)
 STANDIN_BINARY(Min, standin::is_number<T>, a < b || a != a ? a : b)
@@ -137,7 +138,7 @@ STANDIN_BINARY(And, (standin::is_one_of<T, int16_t, uint16_t>), int(a) & int(b))
 STANDIN_BINARY(Or, (standin::is_one_of<T, int16_t, uint16_t>), int(a) | int(b))
 
 STANDIN_WITH_SCALAR(Adds, standin::is_number<T>, a + b)
-STANDIN_WITH_SCALAR(Muls, standin::is_number<T>, a * b)
+STANDIN_WITH_SCALAR(Muls, standin::is_number<T>, a* b)
 STANDIN_WITH_SCALAR(Maxs, standin::is_number<T>, a < b ? b : a)
 STANDIN_WITH_SCALAR(Mins, standin::is_number<T>, a > b ? b : a)
 STANDIN_WITH_SCALAR(LeakyRelu, standin::is_float<T>, a < 0 ? a * b : +a)
@@ -156,7 +157,8 @@ STANDIN_REDUCTION(ReduceMax, -__builtin_inf(), a > b || a != a ? a : b)
 STANDIN_REDUCTION(ReduceMin, __builtin_inf(), a < b || a != a ? a : b)
 
 template <typename T, typename Scalar = T>
-void Duplicate(const LocalTensor<T>& dst, Scalar scalar, int32_t count, standin::Call = standin::Call("Duplicate"))
+void Duplicate(const LocalTensor<T>& dst, Scalar scalar, int32_t count,
+               standin::Call = standin::Call("Duplicate"))
 {
     standin::require_type(sizeof(T) == 2 || sizeof(T) == 4);
     T* out = standin::result(dst, count);

@@ -12,6 +12,9 @@ struct PlatformAscendC {
     uint32_t GetCoreNumAiv() const { return GetCoreNumAic() * (__NPU_ARCH__ == 2201 ? 2 : 1); }
     uint32_t GetCoreNum() const { return GetCoreNumAiv(); }
     uint32_t GetLibApiWorkSpaceSize() const { return 0; }
-    void GetCoreMemSize(CoreMemType memory, uint64_t& size) const { size = standin::MEMORIES[int(memory)].capacity; }
+    void GetCoreMemSize(CoreMemType memory, uint64_t& size) const
+    {
+        size = standin::MEMORIES[int(memory)].capacity;
+    }
 };
 }  // namespace platform_ascendc
