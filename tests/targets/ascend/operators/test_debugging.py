@@ -90,7 +90,8 @@ def test_a_project_with_the_older_tiling_macros(tmp_path, heard):
     }}
     namespace ops {
     struct CountCustom : OpDef {
-        CountCustom(const char* name) : OpDef(name) { Attr("extra").Int(); AICore().SetTiling(optiling::Tile); }
+        CountCustom(const char* name) : OpDef(name)
+        { Attr("extra").Int(); AICore().SetTiling(optiling::Tile); }
     };
     OP_ADD(CountCustom);
     }""")
