@@ -3,7 +3,7 @@
 calibration_method: MSE
 enable_smooth_quant: false
 enable_equalization: false
-enable_balancing: true
+enable_balancing: false
 enable_easy_quant: false
 enable_solver: true
 enable_bias_correction: false

@@ -41,6 +41,7 @@ class SolverSettings:
     shrinkage: float = setting(
         1.0, "How far sampling noise is discounted when undoing earlier layers' errors.", minimum=0
     )
+    gain: float = setting(0.5, "Share of a layer's attenuation that is given back.", minimum=0, maximum=2)
     scale_candidates: int = setting(24, "Weight scales tried for each channel.", minimum=1)
     smallest_scale: float = setting(0.5, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
     largest_scale: float = setting(1.25, "The last of them.", minimum=1)
@@ -51,7 +52,7 @@ class SolverSettings:
     descent_sweeps: int = setting(2, "Passes of coordinate descent after rounding.", minimum=0)
     search_bits: int = setting(7, "Wider layers with more bits than this skip search and descent.", minimum=0)
     pooled_weight: float = setting(
-        0.0, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
+        5.0, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
     )
     correct_shortcut: bool = setting(True, "Let a residual branch also undo its shortcut's error.")
 
@@ -77,6 +78,12 @@ class FinetuneSettings:
     step_rate: float = setting(2.0, "Rate of the activations' log-steps, times `finetune_lr`.", minimum=0)
     offset_rate: float = setting(1.0, "LSQ+: rate of the zero points in ranges; 0 is plain LSQ.", minimum=0)
     regularization: float = setting(1.0, "Weight of the term that drives roundings to 0 or 1.", minimum=0)
+    regularization_growth: float = setting(
+        1.0, "The factor by which that weight grows until the last step.", minimum=1
+    )
+    leaning: float = setting(
+        1.0, "How far the weights start from their codes, towards their ideal.", minimum=0.01, maximum=1
+    )
     relative_regularization: bool = setting(
         True, "Measure that weight against the block's own rounding error; off, it is the papers' λ."
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qforge import events
 from qforge.errors import UserError
 
 Rows = slice | Tensor
@@ -26,6 +27,7 @@ class Storage:
         self._spill_folder = spill_folder
         self._room = {_CPU: host_bytes}
         if device.type == "cuda":
+            torch.cuda.empty_cache()  # or what calibration has freed would count as taken
             self._room = {device: int(torch.cuda.mem_get_info(device)[0] * _DEVICE_SHARE), _CPU: host_bytes}
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
@@ -39,6 +41,7 @@ class Storage:
         """Moves every cache off the GPU, for good. False if there was nothing to gain."""
         if self.device == _CPU or self._room[self.device] < 0:
             return False
+        events.note("Out of device memory: cached activations move to the host.")
         self._room[self.device] = -(1 << 62)
         for cache in list(self._caches):
             cache.relocate()

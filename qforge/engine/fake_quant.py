@@ -40,7 +40,7 @@ class Arithmetic:
         if not learns:
             return grad_x, None, None
         grad_scale = (grad * y).addcmul_(grad_x, x, value=-1).sum() / scale
-        return grad_x, grad_scale, (grad.sum() - grad_x.sum()) * scale
+        return grad_x, grad_scale, (grad - grad_x).sum() * scale
 
     def soft_round(self, logits: Tensor) -> Tensor:
         return logits.sigmoid().mul_(STRETCH).sub_(OVERSHOOT).clamp_(0, 1)

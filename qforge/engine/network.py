@@ -135,14 +135,17 @@ class Network:
         zeros = torch.zeros(shape_of(node.outputs[0])[channel_axis(node)], device=self.device)
         return self.constant(weight), zeros if bias is None else self.constant(bias)
 
-    def retrying(self, work: Callable[[], Result]) -> Result:
+    def retrying(self, work: Callable[[], Result], make_room: Callable[[], bool] = lambda: False) -> Result:
         """Does `work`, a whole pass over the samples, with smaller batches until they fit the device."""
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.batch_size == 1:
-                    raise
+            except torch.OutOfMemoryError as error:
+                failure = error.with_traceback(None)  # the traceback would hold on to the tensors
+            if make_room():
+                continue
+            if self.batch_size == 1:
+                raise failure
             self.batch_size //= 2
             torch.cuda.empty_cache()
             events.note(f"Out of memory on {self.device}: going on with batches of {self.batch_size}.")

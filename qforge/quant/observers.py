@@ -15,6 +15,7 @@ from qforge.quant.plan import Grid, IntType
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
 _CACHED_ELEMENTS = 1 << 19
+_BEYOND_BINS = 2.0**100
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -91,6 +92,8 @@ class HistogramObserver(Observer):
         self._counts = torch.zeros(2 * self._bins, dtype=torch.int64)
 
     def update(self, values: Tensor) -> None:
+        if max(-self.low, self.high) > _BEYOND_BINS:
+            return
         self._counts = self._counts.to(values.device)
         growth = math.frexp(max(-self.low, self.high) / self._reach)[1]
         if growth > 0:
@@ -102,7 +105,8 @@ class HistogramObserver(Observer):
             self._counts += torch.bincount(bins, minlength=2 * self._bins)
 
     def range(self, dtype: IntType) -> tuple[float, float]:
-        if 2**dtype.bits > self._bins // 2 or self.low == self.high:  # the grid is finer than the bins
+        finer_than_bins = 2**dtype.bits > self._bins // 2
+        if finer_than_bins or not 0 < max(-self.low, self.high) <= _BEYOND_BINS:
             return self.low, self.high
         width = self._reach / self._bins
         centres = (np.arange(-self._bins, self._bins) + 0.5) * width

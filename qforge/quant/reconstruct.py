@@ -27,9 +27,10 @@ from qforge.quant.weights import settle_bias
 
 
 def layer_methods(settings: QuantConfig, learns: bool) -> list[LayerMethod]:
+    solves = settings.enable_solver or (learns and settings.init == "solve")
     switches: dict[type[LayerMethod], bool] = {
-        EasyQuantWeights: settings.enable_easy_quant,
-        Solver: settings.enable_solver or (learns and settings.init == "solve"),
+        EasyQuantWeights: settings.enable_easy_quant and not solves,  # the solver searches scales itself
+        Solver: solves,
         BiasCorrection: settings.enable_bias_correction,
     }
     chosen = [method for method, enabled in switches.items() if enabled]
@@ -79,7 +80,7 @@ class Reconstruction:
             plan.weights[name_of(node)] = settle_bias(node, plan.weights[name_of(node)], plan, settings)
 
     def _cross(self, block: Block, before: Cut) -> Cut:
-        streams, retrying = self._streams, self._network.retrying
+        streams, retrying = self._streams, self._streams.retrying
         ideals = {node: self._network.layer_parameters(node)[0] for node in self._quantized_layers(block)}
         learns = bool(self._recipes and ideals)
         if self._methods and ideals:
@@ -102,7 +103,7 @@ class Reconstruction:
     def _cross_layer(
         self, piece: Block, cut: Cut, ideals: dict[ir.Node, Tensor], quantized: bool = True
     ) -> Cut:
-        streams, retrying = self._streams, self._network.retrying
+        streams, retrying = self._streams, self._streams.retrying
         if piece.nodes[0] in ideals:
             floats, ideals[piece.nodes[0]] = retrying(lambda: self._fitter.fit(piece, cut))
         else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from qforge.engine.cache import Cache, Encoding, Rows, Storage
-from qforge.engine.network import FLOAT, Network, Tensors
+from qforge.engine.network import FLOAT, Network, Result, Tensors
 from qforge.graph import Samples
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
@@ -42,6 +42,10 @@ class Streams:
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[slice]:
         size, stop = self.network.batch_size, self.samples if stop is None else stop
         return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """When the device is full the caches leave it first, as a smaller batch does not help the solver."""
+        return self.network.retrying(work, self.storage.leave_device)
 
     def start(self, samples: Samples) -> Cut:
         cut = Cut({}, {})

@@ -32,6 +32,13 @@ def conv(node: ir.Node) -> Kernel:
     groups = attribute(node, "group", 1)
     begins, ends = explicit_pads(node, rank)
 
+    _, channels, *taps = static_shape(node.inputs[1])
+    if set(taps) == {1} and max(strides) > 1 and channels < 16:
+        # For these, oneDNN's weight gradient writes past its buffer and crashes the process.
+        kept = (..., *(slice(None, None, stride) for stride in strides))
+        return lambda x, weight, bias=None: convolve(
+            layout.pad(x, begins, ends)[kept], weight, bias, groups=groups
+        )
     if begins == ends:
         return lambda x, weight, bias=None: convolve(x, weight, bias, strides, begins, dilations, groups)
     return lambda x, weight, bias=None: convolve(

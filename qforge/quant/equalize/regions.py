@@ -81,7 +81,7 @@ def _grow(region: Region) -> bool:
             joined = _joined(node, axis)
             if value not in joined:
                 return False
-            frontier += [other for other in joined if other not in region.tensors]
+            frontier += [other for other in dict.fromkeys(joined) if other not in region.tensors]
             region.tensors.update(dict.fromkeys(joined, axis))
     return True
 

@@ -37,6 +37,7 @@ class EasyQuantWeights(LayerMethod):
             torch.maximum(current.scale * r, problem.least_scale) for r in _ratios(self.settings.easy_quant)
         ]
         power = problem.collect((problem.weight * with_output).sum(2))
+        undone = problem.collect((problem.weight * problem.statistics.error_covariance).sum(2))
 
         def distance(scale: Tensor) -> Tensor:
             """sin² of the angle, up to a constant; formed from the error, as a cosine near 1 drowns in FP32."""
@@ -47,7 +48,7 @@ class EasyQuantWeights(LayerMethod):
             along = problem.collect((error * with_output).sum(2))
             spread = error @ covariance
             inherited = problem.collect((error * problem.statistics.error_covariance).sum(2))
-            squared = problem.collect((error * spread).sum(2)) - 2 * inherited
+            squared = problem.collect((error * spread).sum(2)) - 2 * inherited - undone
             return ((squared - along.square() / power) / (power + 2 * along + squared)).nan_to_num(0.0)
 
         best = torch.stack([distance(scale) for scale in scales]).argmin(0, keepdim=True)

@@ -51,6 +51,10 @@ class Solver(LayerMethod):
         for _ in range(constants.descent_sweeps if thorough else 0):
             steps = descend(steps, target / problem.spread(scale)[:, None], hessian, *bounds)
             scale = _refit(problem, steps, target, hessian, scale)
+        scale = (
+            scale
+            * _attenuation(problem, restored(steps) * problem.spread(scale)[..., None]) ** -constants.gain
+        )
         return problem.with_corrected_bias(
             Rounding(restored(steps), scale, zero_point, current.bias, restored(target))
         )
@@ -123,6 +127,16 @@ def _rough_error(problem: LayerProblem, target: Tensor, hessian: Tensor, grid: _
     )
     relative = hessian.diagonal(dim1=1, dim2=2)[:, None] @ error
     return problem.collect((relative.double() * scale.double() ** power)[:, 0])
+
+
+def _attenuation(problem: LayerProblem, weight: Tensor) -> Tensor:
+    """For each scale, the slope of the quantized output against the float one."""
+    statistics = problem.statistics
+    with_output = problem.weight @ statistics.input_covariance + statistics.error_covariance
+    error_share = problem.matrix.by_problem(statistics.error_variance) / problem.matrix.slices
+    variance = (problem.weight * (with_output + statistics.error_covariance)).sum(2) + error_share
+    slope = problem.collect((weight * with_output).sum(2)) / problem.collect(variance)
+    return slope.nan_to_num(1.0).clamp(0.5, 1)
 
 
 def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor, scale: Tensor) -> Tensor:

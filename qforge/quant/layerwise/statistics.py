@@ -21,6 +21,8 @@ class Statistics:
     """[problems, width, width]"""
     error_mean: Tensor
     """[groups, channels]"""
+    error_variance: Tensor
+    """[groups, channels]"""
     error_covariance: Tensor
     """Of the error with x: [problems, channels, width]."""
     sampling_noise: Tensor
@@ -35,6 +37,7 @@ class Accumulator:
         self._means: list[tuple[Tensor, Tensor]] = []
         self._origin: Tensor | None = None
         self._xx = weight.new_zeros(len(weight), matrix.width, matrix.width)
+        self._ee = weight.new_zeros(matrix.groups, matrix.channels)
         # These are kept apart for the two halves.
         self._counts = [0, 0]
         self._x = weight.new_zeros(2, len(weight), 1, matrix.width)
@@ -47,7 +50,9 @@ class Accumulator:
 
     def add(self, patches: Tensor, wanted: Tensor, half: int) -> None:
         """`patches` is used up. `wanted` is what the layer should output for each."""
-        error = self._matrix.by_problem(self._error(patches, wanted)).mT
+        error = self._error(patches, wanted)
+        self._ee += error.square().sum(1)
+        error = self._matrix.by_problem(error).mT
         if self._origin is None:  # sums about a rough mean lose little to cancellation in FP32
             self._origin = patches.mean(1, keepdim=True)
         patches -= self._origin
@@ -73,14 +78,16 @@ class Accumulator:
 
         patches, errors = (torch.cat(parts, 1) for parts in zip(*self._means, strict=True))
         input_mean, error_mean = patches.mean(1), errors.mean(1)
-        patches, errors = patches - input_mean[:, None], self._matrix.by_problem(errors - error_mean[:, None])
+        patches, errors = patches - input_mean[:, None], errors - error_mean[:, None]
         weight = pooled_weight / patches.shape[1]
+        ee = self._ee / count - e[:: self._matrix.slices, :, 0].square() + weight * errors.square().sum(1)
+        errors = self._matrix.by_problem(errors)
         xx.baddbmm_(patches.mT, patches, alpha=weight)
         for ex, of_errors, of_patches in zip(
             halves, errors.tensor_split(2, 1), patches.tensor_split(2, 1), strict=True
         ):
             ex.baddbmm_(of_errors.mT, of_patches, alpha=weight)
-        return Statistics(count, input_mean, xx, error_mean, halves[0] + halves[1], halves[0] - halves[1])
+        return Statistics(count, input_mean, xx, error_mean, ee, halves[0] + halves[1], halves[0] - halves[1])
 
     def _error(self, patches: Tensor, wanted: Tensor) -> Tensor:
         return wanted - self._bias - self._matrix.by_group(patches @ self._weight.mT)

@@ -16,8 +16,9 @@ from qforge.graph import channel_axis, name_of
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.learning.fisher import channel_dimension
-from qforge.quant.learning.parameters import FreeLayer, LearnedLayer, RoundingLayer
+from qforge.quant.learning.parameters import LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
+from qforge.quant.learning.stiffness import set_stiffness
 from qforge.quant.learning.training import Batch, BlockModel, Training
 from qforge.quant.op_rules import is_float
 from qforge.quant.plan import QuantPlan
@@ -26,6 +27,8 @@ from qforge.quant.streams import Cut, Stream, Streams, load
 from qforge.quant.weights import settle_bias
 
 _CURVE_POINTS = 20  # times a block's training stops to report; each waits for the device
+_LARGEST_LOG_GAIN = 20
+_PROBES = 6
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,11 @@ class BlockLearner:
 
     def learn(self, recipe: Recipe) -> None:
         name, plan = self._task.block.name, self._streams.plan
-        learned = self._train_within_memory(recipe) if self._outputs else None
+        try:
+            learned = self._train_within_memory(recipe) if self._outputs else None
+        except FloatingPointError:
+            events.note(f"{recipe.name} {name}: rolled back, as training diverged.")
+            return
         if learned is None:
             events.note(f"{recipe.name} {name}: nothing to learn.")
             return
@@ -80,12 +87,12 @@ class BlockLearner:
             except torch.OutOfMemoryError as error:
                 failure = error.with_traceback(None)  # the traceback would hold on to the tensors
             if self._streams.storage.leave_device():
-                events.note("Out of device memory: cached activations move to the host.")
-            elif batch_size > 1:
-                batch_size //= 2
-                events.note(f"Out of memory: {self._task.block.name} trains on batches of {batch_size}.")
-            else:
+                continue
+            if batch_size == 1:
                 raise failure
+            batch_size //= 2
+            self._network.batch_size = min(self._network.batch_size, batch_size)
+            events.note(f"Out of memory: {self._task.block.name} trains on batches of {batch_size}.")
 
     def _train(self, recipe: Recipe, batch_size: int) -> QuantPlan | None:
         settings, steps = self._settings, self._settings.finetune_epochs
@@ -106,7 +113,7 @@ class BlockLearner:
                     advance(1)
                 loss = training.losses[numbers].mean().item()
                 events.scalar(f"{tag}/reconstruction", loss, number + 1)
-                if recipe.learns_rounding:
+                if recipe.weights is RoundingLayer:
                     events.scalar(f"{tag}/undecided", _undecided_share(training.model), number + 1)
                 if not math.isfinite(loss):
                     break
@@ -114,20 +121,18 @@ class BlockLearner:
 
     def prepare(self, recipe: Recipe, batch_size: int) -> Training:
         task, plan, constants = self._task, self._streams.plan, self._settings.finetune
-        first = slice(0, min(self._training, max(self._network.batch_size, 8)))
+        first = slice(0, min(self._training, max(self._network.batch_size, batch_size)))
         outputs = tuple(name_of(node.outputs[0]) for node in task.ideals)
         with torch.no_grad():
             exact = self._streams.run_float(task.block, task.before.float, first, also=outputs)
-        kind = RoundingLayer if recipe.learns_rounding else FreeLayer
         layers: dict[ir.Node, LearnedLayer] = {
-            node: kind(plan.weights[name_of(node)], ideal, _channel_spread(exact[output], node))
+            node: recipe.weights(
+                plan.weights[name_of(node)], ideal, _channel_spread(exact[output], node), constants.leaning
+            )
             for (node, ideal), output in zip(task.ideals.items(), outputs, strict=True)
         }
         model = BlockModel(self._network, plan, task.block, layers)
         model.drop_probability = constants.drop_probability * recipe.drops
-        strength = constants.regularization
-        if constants.relative_regularization:
-            strength *= self._rounding_error(first) / sum(layer.latent.numel() for layer in layers.values())
 
         epochs = math.ceil(self._settings.finetune_epochs / (self._training // batch_size))
         order = torch.cat([_shuffled_batches(self._training, batch_size) for _ in range(epochs)])
@@ -142,9 +147,11 @@ class BlockLearner:
                 load(task.before.float, mixed, rows),
             )
 
+        if recipe.weights is RoundingLayer and constants.relative_regularization:
+            set_stiffness(model, [batch_for(step % len(order)) for step in range(_PROBES)], self._channels)
         return Training(
             model, recipe, self._settings,
-            free_groups=task.free_groups, strength=strength, error=self._error, batch_for=batch_for,
+            free_groups=task.free_groups, error=self._error, batch_for=batch_for,
         )  # fmt: skip
 
     def _error(self, outputs: Tensors, targets: Tensors) -> Tensor:
@@ -156,6 +163,8 @@ class BlockLearner:
                 error = ((output - target).square() * importance).mean()
             else:
                 error = torch.nn.functional.mse_loss(output, target)
+            if pooled := self._settings.solver.pooled_weight * (target.ndim > 4):
+                error = error + pooled * (output.mean((-1, -2)) - target.mean((-1, -2))).square().mean()
             total = total + error * target.shape[self._channels[name]]
         return total
 
@@ -168,23 +177,18 @@ class BlockLearner:
     @torch.no_grad()
     def _error_of(self, plan: QuantPlan, first_row: int) -> float:
         hooks = FakeQuantized(self._network, plan)
-        return sum(
-            self._error(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
-            * (rows.stop - rows.start)
-            for rows in self._streams.batches(first_row)
+        return self._streams.retrying(
+            lambda: sum(
+                self._error(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
+                * (rows.stop - rows.start)
+                for rows in self._streams.batches(first_row)
+            )
         )
 
-    @torch.no_grad()
-    def _rounding_error(self, rows: slice) -> float:
-        """What rounding these weights costs, apart from activations and from errors that came before."""
-        rounded = {node: self._streams.fake_quantized.weights(node) for node in self._task.ideals}
-        ideal = {node: pair and (self._task.ideals[node], pair[1]) for node, pair in rounded.items()}
-        return self._error(
-            self._run(_WithWeights(rounded), rows), self._run(_WithWeights(ideal), rows)
-        ).item()
-
     def _hardened(self, model: BlockModel) -> QuantPlan:
-        """A copy of the plan with what was learned; one that gives no finite error if training diverged."""
+        """A copy of the plan with what was learned."""
+        if _diverged(model):
+            raise FloatingPointError
         plan = model.plan
         learned = QuantPlan(dict(plan.groups), plan.tensors, plan.edges, dict(plan.weights))
         learned.groups.update({group: grid.result() for group, grid in model.grids.items()})
@@ -193,12 +197,15 @@ class BlockLearner:
         return learned
 
 
-class _WithWeights(Hooks):
-    def __init__(self, weights: dict[ir.Node, tuple[Tensor, Tensor] | None]) -> None:
-        self._weights = weights
-
-    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
-        return self._weights.get(node)
+def _diverged(model: BlockModel) -> bool:
+    """Whether any parameter is past what a plan can hold. NaN is."""
+    layers, grids = model.layers.values(), model.grids.values()
+    gains = [part.log_gain for part in (*layers, *grids)]
+    others = [*(t for layer in layers for t in (layer.latent, layer.bias_shift)), *(g.offset for g in grids)]
+    return not (
+        all((gain.abs() < _LARGEST_LOG_GAIN).all() for gain in gains)
+        and all(t.isfinite().all() for t in others)
+    )
 
 
 def _channel_spread(output: Tensor, layer: ir.Node) -> Tensor:

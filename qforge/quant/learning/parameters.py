@@ -11,7 +11,7 @@ from qforge.engine.fake_quant import OVERSHOOT, STRETCH, Arithmetic, LearnedQuan
 from qforge.quant.fake_quantized import in_conv_order
 from qforge.quant.plan import Grid, LayerWeights
 
-_SHORT_OF_A_TIE = 0.499
+_SHORT_OF_A_TIE = 0.49  # nearer, and FP32 makes a tie of it at 16 bits
 
 
 @dataclass
@@ -23,11 +23,12 @@ class Annealing:
 
 
 class LearnedLayer:
-    """Weights = steps · scale. Scales learn as logarithms, so they stay positive and need one rate."""
+    """Weights = steps · scale. Scales learn as logarithms, so they stay positive and need one rate.
 
-    latent: Tensor
+    The steps stay as they are here; the subclasses learn them.
+    """
 
-    def __init__(self, layer: LayerWeights, ideal: Tensor, output_spread: Tensor) -> None:
+    def __init__(self, layer: LayerWeights, ideal: Tensor, output_spread: Tensor, leaning: float) -> None:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.tensor(array, dtype=torch.float32, device=ideal.device)
 
@@ -41,18 +42,17 @@ class LearnedLayer:
         self.bias_shift = torch.zeros_like(self._bias)
         steps = in_conv_order(tensor(layer.codes) - self._zero_point)
         # Leaning towards the ideal, but never so far that it would round to another code.
-        self._start(
-            steps, (in_conv_order(ideal) / self._scale - steps).clamp(-_SHORT_OF_A_TIE, _SHORT_OF_A_TIE)
-        )
+        lean = (in_conv_order(ideal) / self._scale - steps).clamp(-_SHORT_OF_A_TIE, _SHORT_OF_A_TIE)
+        self._start(steps, lean * leaning)
 
     def _start(self, steps: Tensor, lean: Tensor) -> None:
-        raise NotImplementedError
+        self.latent = steps
 
     def steps(self, annealing: Annealing, arithmetic: Arithmetic) -> Tensor:
-        raise NotImplementedError
+        return self.latent
 
     def whole_steps(self) -> Tensor:
-        raise NotImplementedError
+        return self.latent
 
     def weight_and_bias(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         return steps * (self._scale * self.log_gain.exp()), self._bias + self.bias_shift * self._bias_unit
@@ -73,13 +73,19 @@ class LearnedLayer:
 class RoundingLayer(LearnedLayer):
     """AdaRound: each weight lies between two neighbouring codes, and learns which of them to take."""
 
+    stiffness: Tensor | None = None
+    """Multiplies the regulariser of each weight."""
+
     def _start(self, steps: Tensor, lean: Tensor) -> None:
         self._floor = (steps + lean).floor().clamp(self._lowest, self._highest - 1)
         fraction = (steps + lean - self._floor).clamp(0.01, 0.99)  # at 0 or 1 there is no gradient
         self.latent = torch.logit((fraction + OVERSHOOT) / STRETCH)
 
     def steps(self, annealing: Annealing, arithmetic: Arithmetic) -> Tensor:
-        return self._floor + SoftRound.apply(self.latent, annealing.beta, annealing.strength, arithmetic)
+        soft = SoftRound.apply(self.latent, annealing.beta, annealing.strength, arithmetic)
+        if (stiffness := self.stiffness) is not None and soft.requires_grad:
+            soft.register_hook(lambda grad: grad / stiffness)  # to Adam, the same as scaling the regulariser
+        return self._floor + soft
 
     def whole_steps(self) -> Tensor:
         return self._floor + (self.latent >= 0)

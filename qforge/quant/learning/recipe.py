@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.quant.learning.parameters import FreeLayer, LearnedLayer, RoundingLayer
 
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
-    learns_rounding: bool = True
-    """Each weight chooses between two codes; otherwise it moves freely behind a straight-through round."""
+    weights: type[LearnedLayer] = RoundingLayer
     learns_steps: bool = True
     learns_offsets: bool = False
     drops: bool = False
@@ -19,7 +19,8 @@ class Recipe:
 ADAROUND = Recipe("AdaRound", learns_steps=False)  # arXiv:2004.10568
 BRECQ = Recipe("BRECQ")  # arXiv:2102.05426
 QDROP = Recipe("QDrop", drops=True)  # arXiv:2203.05740
-LSQ = Recipe("LSQ", learns_rounding=False, learns_offsets=True)  # arXiv:1902.08153 and 2004.09576
+LSQ = Recipe("LSQ", FreeLayer, learns_offsets=True)  # arXiv:1902.08153 and 2004.09576
+POLISH = Recipe("Polish", LearnedLayer)  # scales and biases alone, of the whole network at once
 
 
 def chosen_recipes(settings: QuantConfig) -> list[Recipe]:

@@ -13,9 +13,11 @@ from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.network import Network, Tensors
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.learning.parameters import Annealing, LearnedGrid, LearnedLayer, RoundingLayer
+from qforge.quant.learning.parameters import Annealing, FreeLayer, LearnedGrid, LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
 from qforge.quant.plan import QuantPlan
+
+_RISE = 0.1  # of the steps. Adam's first steps move every weight by the full rate, all in concert
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,6 @@ class Training:
         settings: QuantConfig,
         *,
         free_groups: set[str],
-        strength: float,
         error: Callable[[Tensors, Tensors], Tensor],
         batch_for: Callable[[int], Batch],
     ) -> None:
@@ -84,7 +85,7 @@ class Training:
         self._batch_for = batch_for
         self._batch = _map_batch(torch.clone, batch_for(0))
         device = model.annealing.beta.device
-        self._schedule = _schedule(settings, strength).to(device)
+        self._schedule = _schedule(settings).to(device)
         self._position = torch.zeros(1, dtype=torch.long, device=device)
         self.losses = torch.zeros(settings.finetune_epochs, device=device)
 
@@ -122,12 +123,11 @@ class Training:
                 tensor.copy_(fresh[name])
 
     def step(self) -> None:
-        decay, beta, strength = self._schedule.index_select(0, self._position)[0]
+        rise, decay, beta, strength = self._schedule.index_select(0, self._position)[0]
         self.model.annealing.beta.copy_(beta)
         self.model.annealing.strength.copy_(strength)
         for rate, peak, decays in self._rates:
-            if decays:
-                torch.mul(decay, peak, out=rate)
+            torch.mul(decay if decays else rise, peak, out=rate)
         self._optimizer.zero_grad()
         loss = self._error(self.model(self._batch), self._batch.targets)
         loss.backward()
@@ -160,13 +160,17 @@ def _map_batch(change: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
     return Batch(*({name: change(x) for name, x in part.items()} for part in vars(batch).values()))
 
 
-def _schedule(settings: QuantConfig, strength: float) -> Tensor:
-    """For each step: the cosine decay of the rates, β, and the regulariser's strength."""
+def _schedule(settings: QuantConfig) -> Tensor:
+    """For each step: the rates without and with cosine decay, β, and the regulariser's strength."""
     constants = settings.finetune
     done = torch.arange(settings.finetune_epochs) / settings.finetune_epochs
     annealed = ((done - constants.warmup) / max(1 - constants.warmup, 1e-9)).clamp(min=0)
     beta = constants.beta_start + (constants.beta_end - constants.beta_start) * annealed
-    return torch.stack([(1 + torch.cos(math.pi * done)) / 2, beta, strength * (done >= constants.warmup)], 1)
+    strength = constants.regularization * constants.regularization_growth ** (annealed - 1)
+    rise = (done / _RISE + 1 / settings.finetune_epochs).clamp(max=1)
+    return torch.stack(
+        [rise, rise * (1 + torch.cos(math.pi * done)) / 2, beta, strength * (done >= constants.warmup)], 1
+    )
 
 
 def _parameter_groups(
@@ -178,13 +182,11 @@ def _parameter_groups(
         group: grid for group, grid in model.grids.items() if recipe.learns_steps and group in free_groups
     }
     asymmetric = [grid for group, grid in grids.items() if not model.plan.groups[group].dtype.signed]
-    rounds = all(isinstance(layer, RoundingLayer) for layer in layers)
+    weight_rate = {RoundingLayer: constants.rounding_rate, FreeLayer: constants.weight_rate}.get(
+        recipe.weights, 0
+    )
     groups = [
-        (
-            [layer.latent for layer in layers],
-            constants.rounding_rate if rounds else constants.weight_rate,
-            not rounds,
-        ),
+        ([layer.latent for layer in layers], weight_rate, recipe.weights is not RoundingLayer),
         ([layer.log_gain for layer in layers], constants.weight_scale_rate, True),
         ([layer.bias_shift for layer in layers], constants.bias_rate, True),
         ([grid.log_gain for grid in grids.values()], constants.step_rate, True),

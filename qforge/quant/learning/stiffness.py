@@ -1,0 +1,42 @@
+"""Puts the rounding regulariser in each weight's own units, so that one strength suits every layer.
+
+Along one weight the loss is a parabola of curvature H. Adding (H/8)·(1 − (2h − 1)²) makes it a straight
+line between the two codes: a weaker term leaves the weight undecided, a stronger one pins it where it is.
+"""
+
+import torch
+from torch import Tensor
+
+from qforge.quant.learning.parameters import RoundingLayer
+from qforge.quant.learning.training import Batch, BlockModel
+
+
+def set_stiffness(model: BlockModel, batches: list[Batch], channels: dict[str, int]) -> None:
+    """H is the mean squared gradient of random directions in the block's outputs."""
+    layers = [layer for layer in model.layers.values() if isinstance(layer, RoundingLayer)]
+    latents = [layer.latent.requires_grad_() for layer in layers]
+    totals = [torch.zeros_like(latent) for latent in latents]
+    for batch in batches:
+        probe = sum(
+            (output * torch.randn_like(output)).sum()
+            * (2 * output.shape[channels[name]] / output.numel()) ** 0.5
+            for name, output in model(batch).items()
+        )
+        for total, gradient in zip(
+            totals, torch.autograd.grad(probe, latents, materialize_grads=True), strict=True
+        ):
+            total.addcmul_(gradient, gradient)
+    for layer, total in zip(layers, totals, strict=True):
+        sigmoid = layer.latent.detach().requires_grad_(False).sigmoid()
+        layer.stiffness = _smoothed(total / (1.2 * sigmoid * (1 - sigmoid)).square()) / (8 * len(batches))
+
+
+def _smoothed(curvature: Tensor) -> Tensor:
+    """A few probes are too noisy for single weights: take a factor for each row and one for each column."""
+    mean = curvature.mean().clamp(min=1e-30)
+    rows = curvature.mean(list(range(1, curvature.ndim)), keepdim=True)
+    return (
+        torch.empty_like(curvature)
+        .copy_(rows * (curvature.mean(0, keepdim=True) / mean))
+        .clamp_(min=mean * 1e-4)
+    )
