@@ -16,10 +16,11 @@ from qforge.errors import UserError
 from qforge.frontend import load_model
 from qforge.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.quant.annotate import annotate, state_links
+from qforge.quant.annotate import state_links
 from qforge.quant.imported import import_qdq
 from qforge.quant.layerwise.method import method_class
 from qforge.quant.observers import observer_class
+from qforge.quant.placement import place_types
 from qforge.quant.plan import Grid, IntType, QuantPlan
 from qforge.quant.scheme import Scheme
 from qforge.saved_build import RESTARTS, QuantizedModel, load_build
@@ -41,6 +42,10 @@ def prepare(config: BuildConfig) -> Prepared:
     metric = load_metric(config.eval.metric) if config.eval.metric else None
     target = select_target(config)
     if config.quant.enable_auto and config.model_type == ModelType.ONNX:
+        if target.scheme.dictates_types:
+            raise UserError(
+                f"quant=auto: {target.scheme.name} has no mix of types to choose. Use quant=solve."
+            )
         from qforge.quant.auto.goal import read_goal  # SciPy is slow to import
 
         read_goal(config.quant.auto, target.scheme, has_judge=metric is not None)
@@ -53,8 +58,8 @@ def prepare(config: BuildConfig) -> Prepared:
         state_links(model.graph, config.quant.state_pairs)
         _refuse_foreign_types(config, quantized.plan, target.scheme)
     else:
-        annotation = annotate(model.graph, config.quant, target.scheme)
-        if config.quant.check:
+        annotation = place_types(model.graph, config.quant, target.scheme)
+        if config.quant.check and not target.scheme.dictates_types:
             check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
     return Prepared(target, model, quantized, metric)
 

@@ -44,7 +44,7 @@ def quantize_or_resume(
         plan, settings = choices.plan, replace(settings, layer_configs=choices.layer_configs)
     else:
         plan = quantize(network, data.feeds, settings, scheme, config.seed, work_folder)
-    if settings.check:
+    if settings.check and not scheme.dictates_types:
         check_types(network.model.graph, plan, settings, scheme)
     return Quantized(network, plan, choices)
 

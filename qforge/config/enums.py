@@ -63,6 +63,13 @@ class HardwareType(StrEnum):
     AX620L = "AX620L"
     AX637 = "AX637"
     AX8860 = "AX8860"
+    ASCEND310B = "ASCEND310B"
+    ASCEND310P = "ASCEND310P"
+    ASCEND910B = "ASCEND910B"
+    GRUS = "GRUS"
+    LEO = "LEO"
+    LEO_MPE = "LEO_MPE"
+    APUS = "APUS"
     GENERIC = "GENERIC"
 
 

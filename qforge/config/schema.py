@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from qforge.config.ascend import AscendConfig
 from qforge.config.enums import (
     CheckMode,
     ColorSpace,
@@ -20,6 +21,7 @@ from qforge.config.enums import (
     ScheduleStrategy,
 )
 from qforge.config.fields import setting
+from qforge.config.gx import GxConfig
 from qforge.config.methods import MethodSettings
 
 __all__ = [
@@ -312,5 +314,7 @@ class BuildConfig:
     op_processors: list[OpProcessor] = setting([], "Attributes to patch before quantization.")
     quant_op_processors: list[OpProcessor] = setting([], "Attributes to patch after quantization.")
     compiler: CompilerConfig = setting(CompilerConfig(), "Compiling and checking the program.")
+    ascend: AscendConfig = setting(AscendConfig(), "For Huawei's Ascend chips.")
+    gx: GxConfig = setting(GxConfig(), "For NationalChip's GX cores.")
     debug: DebugConfig = setting(DebugConfig(), "Extra files for debugging.")
     custom_ops: list[Any] = setting([], "Pulsar2's custom operators, whose form is unpublished.")

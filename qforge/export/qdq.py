@@ -2,6 +2,7 @@
 
 Nodes keep their names. A tensor's name goes to its value *after* rounding, with its codes in
 `<name>_quantized` and what its node computed in `<name>_float`. Model inputs keep theirs.
+FP16 is a pair of Casts, behind a Clip that makes it saturate.
 """
 
 from itertools import zip_longest
@@ -12,7 +13,7 @@ import onnx_ir as ir
 from qforge.export.builder import GraphBuilder
 from qforge.export.plain import make_plain
 from qforge.graph import constant_of, name_of, shape_of
-from qforge.quant.plan import Edge, Grid, IntType, LayerWeights, QuantPlan
+from qforge.quant.plan import LARGEST_HALF, Edge, Grid, IntType, LayerWeights, QuantPlan, round_to_half
 
 _FLOAT = ir.DataType.FLOAT
 _BROADCASTING = ("Add", "Sub", "Mul", "Div")
@@ -54,12 +55,13 @@ class _Inserter:
 
     def _round_tensor(self, value: ir.Value) -> None:
         name = value.name or ""
-        if (grid := self.plan.tensor_grid(name)) is None:
+        grid = self.plan.tensor_grid(name)
+        if grid is None and name not in self.plan.half_tensors:
             return
         readers = list(value.uses())
         if not value.is_graph_input():
             value.name = self.build.unique(f"{name}_float")
-        result = self._round(value, grid, name)
+        result = self._round(value, grid, name) if grid else self._through_half(value, name)
         for reader, index in readers:
             reader.replace_input_with(index, result)
         if not value.is_graph_input():
@@ -70,7 +72,12 @@ class _Inserter:
 
     def _round_edges(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
-            grid = self.plan.edge_grid(Edge(name_of(node), index))
+            edge = Edge(name_of(node), index)
+            grid = self.plan.edge_grid(edge)
+            if edge in self.plan.half_edges and (data := constant_of(value)) is not None:
+                node.replace_input_with(
+                    index, self.build.constant(f"{name_of(value)}_half", round_to_half(data))
+                )
             if value is None or grid is None or grid == self.grids.get(value):
                 continue
             if (data := constant_of(value)) is not None:
@@ -103,6 +110,15 @@ class _Inserter:
         result = add("DequantizeLinear", [codes, *parameters], f"{name}_dequantized", _FLOAT, shape)
         self.grids[result] = grid
         return result
+
+    def _through_half(self, value: ir.Value, name: str) -> ir.Value:
+        add, shape, half = self.build.add, value.shape, ir.DataType.FLOAT16
+        limits = [
+            self.build.constant("half_limit", np.array(side * LARGEST_HALF, np.float32)) for side in (-1, 1)
+        ]
+        inside = add("Clip", [value, *limits], f"{name}_clipped", _FLOAT, shape)
+        narrow = add("Cast", [inside], f"{name}_half", half, shape, to=half)
+        return add("Cast", [narrow], f"{name}_widened", _FLOAT, shape, to=_FLOAT)
 
     def _parameters(self, name: str, grid: Grid) -> tuple[ir.Value, ir.Value]:
         zero_point = np.array(grid.zero_point).astype(_container(grid.dtype).numpy())

@@ -8,7 +8,7 @@ from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network
 from qforge.graph import name_of
 from qforge.quant.op_rules import MOVES_DATA
-from qforge.quant.plan import Edge, LayerWeights, QuantPlan
+from qforge.quant.plan import LARGEST_HALF, Edge, LayerWeights, QuantPlan
 
 
 class FakeQuantized(Hooks):
@@ -26,13 +26,15 @@ class FakeQuantized(Hooks):
 
     def read(self, node: ir.Node, index: int, tensor: Tensor) -> Tensor:
         edge = Edge(name_of(node), index)
+        if edge in self.plan.half_edges:
+            return through_half(tensor)
         requantizes = self.plan.requantizes(edge, name_of(node.inputs[index]))
         return self.round(self.plan.edges[edge], tensor) if requantizes else tensor
 
     def write(self, name: str, tensor: Tensor) -> Tensor:
         group = self.plan.tensors.get(name)
         if group is None:
-            return tensor
+            return through_half(tensor) if name in self.plan.half_tensors else tensor
         node = self._network.activations[name].producer()
         if node and node.op_type in MOVES_DATA:
             read = {self.plan.edges.get(Edge(name_of(node), n)) for n in range(len(node.inputs))}
@@ -50,6 +52,13 @@ class FakeQuantized(Hooks):
             )
             self._dequantized[node] = layer, (in_conv_order(weight), bias)
         return self._dequantized[node][1]
+
+
+def through_half(tensor: Tensor) -> Tensor:
+    """As `round_to_half`. The gradient goes around the cast, in which a small one would vanish."""
+    inside = tensor.clamp(-LARGEST_HALF, LARGEST_HALF)
+    rounded = inside.detach().half().float()
+    return inside + (rounded - inside.detach()) if inside.requires_grad else rounded
 
 
 def in_conv_order(weight: Tensor) -> Tensor:

@@ -6,13 +6,22 @@ A node is evaluated like this, and a tensor or edge that the plan does not list 
 2. the op runs in float, with `weights[node]` in place of its own weight and bias;
 3. each output is rounded to `tensors[output]`.
 
-So the tensor between a Conv and its fused Relu is simply not listed.
+So the tensor between a Conv and its fused Relu is simply not listed. FP16 takes the place of a grid
+in step 1 for the constants in `half_edges`, and in step 3 for the tensors in `half_tensors`.
 """
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+
+LARGEST_HALF = 65504.0
+FP32_MANTISSA = 23
+
+
+def round_to_half(values: np.ndarray) -> np.ndarray:
+    """The nearest FP16 numbers, held in FP32. Like a grid, it saturates."""
+    return np.asarray(np.clip(values, -LARGEST_HALF, LARGEST_HALF)).astype(np.float16).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -92,6 +101,24 @@ class Edge(NamedTuple):
     input: int
 
 
+@dataclass(frozen=True)
+class Datapath:
+    """What the hardware can hold of scales and biases. It stays with the plan, for all that change those."""
+
+    grid_mantissa: int = FP32_MANTISSA
+    """The bits behind the leading one in an activation's scale; 0 for powers of two."""
+    accumulator_mantissa: int = FP32_MANTISSA
+    """The same for the product of a layer's input scale and weight scale."""
+    per_tensor_ops: tuple[str, ...] = ()
+    """The layers whose output channels must share one scale."""
+    integer_bias: bool = True
+    """Whether a bias is added in the accumulator, on its grid."""
+
+    @property
+    def snaps(self) -> bool:
+        return min(self.grid_mantissa, self.accumulator_mantissa) < FP32_MANTISSA
+
+
 @dataclass
 class QuantPlan:
     groups: dict[str, Grid] = field(default_factory=dict)
@@ -102,6 +129,11 @@ class QuantPlan:
     """The group on which a node reads an input, be it an activation or a constant such as an addend."""
     weights: dict[str, LayerWeights] = field(default_factory=dict)
     """By node name. A layer that is not listed keeps its float weights."""
+    half_tensors: set[str] = field(default_factory=set)
+    """The model inputs and node outputs that are written in FP16."""
+    half_edges: set[Edge] = field(default_factory=set)
+    """The constants that are read in FP16, a float layer's weight and bias among them."""
+    datapath: Datapath = Datapath()
 
     def tensor_grid(self, tensor: str) -> Grid | None:
         return self.groups[self.tensors[tensor]] if tensor in self.tensors else None

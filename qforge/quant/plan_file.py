@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 from qforge.errors import UserError
 from qforge.files import replacing
-from qforge.quant.plan import Edge, Grid, IntType, LayerWeights, QuantPlan
+from qforge.quant.plan import Datapath, Edge, Grid, IntType, LayerWeights, QuantPlan
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "qforge.plan"
@@ -23,6 +23,9 @@ def save_plan(plan: QuantPlan, path: Path) -> None:
         "groups": {name: asdict(grid) for name, grid in plan.groups.items()},
         "tensors": plan.tensors,
         "edges": [[*edge, group] for edge, group in plan.edges.items()],
+        "half_tensors": sorted(plan.half_tensors),
+        "half_edges": sorted(plan.half_edges),
+        "datapath": asdict(plan.datapath),
         "weights": {
             node: {"dtype": asdict(layer.dtype), "axis": layer.axis, "integer_bias": layer.integer_bias}
             for node, layer in plan.weights.items()
@@ -43,15 +46,20 @@ def load_plan(path: Path) -> QuantPlan:
             header = json.loads(file.metadata()[_HEADER_KEY])
             if header["format_version"] > FORMAT_VERSION:
                 raise UserError(
-                    f"{path} is a plan of format {header['format_version']}; this qforge reads up to {FORMAT_VERSION}."
+                    f"{path} is a plan of format {header['format_version']};"
+                    f" this qforge reads up to {FORMAT_VERSION}."
                 )
-            return QuantPlan(
+            datapath = header["datapath"]
+            plan = QuantPlan(
                 groups={
                     name: Grid(IntType(**grid["dtype"]), grid["scale"], grid["zero_point"])
                     for name, grid in header["groups"].items()
                 },
                 tensors=header["tensors"],
                 edges={Edge(node, index): group for node, index, group in header["edges"]},
+                half_tensors=set(header["half_tensors"]),
+                half_edges={Edge(*edge) for edge in header["half_edges"]},
+                datapath=Datapath(**{**datapath, "per_tensor_ops": tuple(datapath["per_tensor_ops"])}),
                 weights={
                     node: LayerWeights(
                         IntType(**layer["dtype"]),
@@ -62,5 +70,8 @@ def load_plan(path: Path) -> QuantPlan:
                     for node, layer in header["weights"].items()
                 },
             )
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        if missing := {*plan.tensors.values(), *plan.edges.values()} - plan.groups.keys():
+            raise KeyError(min(missing))
+        return plan
+    except (OSError, SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a whole qforge plan: {error}") from error

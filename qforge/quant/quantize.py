@@ -6,14 +6,14 @@ from pathlib import Path
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Network
 from qforge.graph import Samples, name_of
-from qforge.quant.annotate import annotate
 from qforge.quant.layerwise.easy_quant import search_activation_scales
+from qforge.quant.placement import place_types
 from qforge.quant.plan import QuantPlan
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
 from qforge.quant.scheme import Scheme
 from qforge.quant.ties import break_ties
-from qforge.quant.weights import round_to_nearest
+from qforge.quant.weights import round_to_nearest, snap_grids
 
 
 def quantize(
@@ -25,14 +25,17 @@ def quantize(
     work_folder: Path | None = None,
 ) -> QuantPlan:
     """Equalisers change the graph, so they run before this. Caches spill into `work_folder`."""
-    annotation = annotate(network.model.graph, settings, scheme)
+    annotation = place_types(network.model.graph, settings, scheme)
     reconstruction = Reconstruction(network, annotation, settings, seed)
     plan = annotation.plan
-    calibrate_ranges(network, annotation, samples, settings)
+    if plan.groups or not scheme.computes_in_half:
+        calibrate_ranges(network, annotation, samples, settings)
     if settings.enable_easy_quant:
         fixed = unclipped_groups(network.model.graph, annotation)
         search_activation_scales(network, plan, samples, fixed, settings.easy_quant, seed)
-    break_ties(network.nodes, plan)
+    snap_grids(plan)
+    if not plan.datapath.snaps:
+        break_ties(network.nodes, plan)
     for node, dtype in annotation.weight_types.items():
         plan.weights[name_of(node)] = round_to_nearest(node, dtype, plan, settings)
     reconstruction.run(samples, work_folder or Path(tempfile.gettempdir()))

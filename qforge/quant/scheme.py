@@ -1,9 +1,21 @@
 """What a target tells the quantizer about its arithmetic. Algorithms see this, never the target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import onnx_ir as ir
+
+from qforge.quant.plan import Datapath, IntType
+
+
+class Integers(Enum):
+    """Where activations are integers. Wherever else, they and the constants are FP16."""
+
+    EVERYWHERE = auto()
+    LAYER_INPUTS = auto()
+    """Only where a layer with weights reads them."""
+    NOWHERE = auto()
 
 
 @dataclass(frozen=True)
@@ -22,3 +34,17 @@ class Scheme:
     """The op types that may be asked to run in FP32; None for all."""
     latency_ms: Callable[[ir.Node, int, int], float] | None = None
     """Estimates one node's time, given the bits of its inputs and of its weights."""
+    integers: Integers = Integers.EVERYWHERE
+    activation_type: IntType | None = None
+    """The type of every activation, if the config has no say in it."""
+    weight_type: Callable[[ir.Node], IntType | None] | None = None
+    """Likewise for each layer's weights. Where it gives None, they stay float."""
+    datapath: Datapath = field(default_factory=Datapath)
+
+    @property
+    def computes_in_half(self) -> bool:
+        return self.integers != Integers.EVERYWHERE
+
+    @property
+    def dictates_types(self) -> bool:
+        return bool(self.computes_in_half or self.activation_type or self.weight_type)

@@ -22,6 +22,8 @@ def weight_sizes(model: ir.Model, plan: QuantPlan) -> dict[str, int]:
             grid = plan.edge_grid(Edge(name_of(node), index))
             if layer and index == 1:
                 after[name_of(value)] = math.ceil(data.size * layer.dtype.bits / 8) + layer.scale.nbytes
+            elif Edge(name_of(node), index) in plan.half_edges:
+                after[name_of(value)] = 2 * data.size
             else:
                 after[name_of(value)] = math.ceil(data.size * grid.dtype.bits / 8) if grid else data.nbytes
     return {"float_weight_bytes": sum(before.values()), "weight_bytes": sum(after.values())}

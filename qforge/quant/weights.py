@@ -1,4 +1,4 @@
-"""Rounding weights to nearest, and making any layer's bias fit its accumulator."""
+"""Rounding weights to nearest, and making any layer's scales and bias fit the hardware."""
 
 from dataclasses import replace
 
@@ -8,11 +8,12 @@ import onnx_ir as ir
 from qforge import events
 from qforge.config.schema import DataType, QuantConfig
 from qforge.graph import channel_axis, constant_of, input_at, name_of, shape_of
-from qforge.quant.plan import Edge, IntType, LayerWeights, QuantPlan
+from qforge.quant.plan import FP32_MANTISSA, Edge, IntType, LayerWeights, QuantPlan, round_to_half
 
 _LARGEST_BIAS = 2**30  # half of int32: the other half is for the products
 _SMALLEST_RANGE = 1e-15
 _NEGLIGIBLE = 1e-3  # of a layer's largest weight: channels that training has all but switched off
+_SNAP_SLACK = 1 - 2**-20  # a scale that was snapped already may stand a few FP32 steps above its mark
 
 
 def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: QuantConfig) -> LayerWeights:
@@ -21,11 +22,11 @@ def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: Q
     if bias is None:
         bias = np.zeros(shape_of(node.outputs[0])[channel_axis(node)], np.float32)
     axis = 1 if node.op_type == "ConvTranspose" else 0
-    others = tuple(n for n in range(weight.ndim) if n != axis or not settings.per_channel)
+    per_channel = settings.per_channel and node.op_type not in plan.datapath.per_tensor_ops
+    others = tuple(n for n in range(weight.ndim) if n != axis or not per_channel)
     low, high = (extreme(weight, others, initial=0).reshape(-1) for extreme in (np.min, np.max))
-    least_range = max(settings.refine_weight_threshold, _SMALLEST_RANGE)
     extent = np.maximum(high, -low) if dtype.signed else high - low
-    scale = (np.maximum(extent, least_range) / dtype.qmax).astype(np.float32)
+    scale = np.maximum(extent / dtype.qmax, _scale_floor(dtype, settings)).astype(np.float32)
     zero_point = np.zeros_like(scale) if dtype.signed else np.rint(-low / scale)
     layer = LayerWeights(
         dtype, weight, scale, zero_point.astype(dtype.storage), axis, bias, integer_bias=False
@@ -33,28 +34,50 @@ def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: Q
     layer = replace(layer, scale=np.maximum(scale, least_scale(node, layer, plan, settings)))
     if raised := np.count_nonzero((layer.scale > scale) & (extent > _NEGLIGIBLE * extent.max())):
         events.note(f"{node.name}: raised {raised} weight scales so that the bias fits in 32 bits.")
+    layer = replace(layer, scale=snap_scale(node, layer.scale, plan))
     return settle_bias(node, replace(layer, codes=_nearest_codes(weight, layer)), plan, settings)
 
 
-def least_scale(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: QuantConfig) -> np.ndarray:
-    """For each of the layer's scales, the smallest at which the bias still fits."""
+def snap_scale(node: ir.Node, scale: np.ndarray, plan: QuantPlan) -> np.ndarray:
+    """The nearest weight scales, at or above these, that the hardware applies without error."""
+    bits = plan.datapath.accumulator_mantissa
+    if bits == FP32_MANTISSA:
+        return scale
     grid = plan.edge_grid(Edge(name_of(node), 0))
-    if grid is None or settings.disable_auto_refine_scale or not _wants_integer_bias(node, settings):
-        return np.zeros_like(layer.scale)
+    step = grid.scale if grid else 1.0
+    product = _up_to_mantissa(scale.astype(np.float64) * step, bits)
+    snapped = (product / step).astype(np.float32)
+    # Hardware cuts the low bits off, so a product one FP32 step short would lose a whole step of its own.
+    return np.where(snapped * np.float32(step) < product, np.nextafter(snapped, np.float32(np.inf)), snapped)
+
+
+def snap_grids(plan: QuantPlan) -> None:
+    """Widens each activation's grid to a scale that the hardware has."""
+    if (bits := plan.datapath.grid_mantissa) < FP32_MANTISSA:
+        for name, grid in plan.groups.items():
+            plan.groups[name] = replace(grid, scale=float(_up_to_mantissa(np.array(grid.scale), bits)))
+
+
+def least_scale(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: QuantConfig) -> np.ndarray:
+    """For each of the layer's scales, the smallest that is allowed and at which the bias still fits."""
+    floor = np.full_like(layer.scale, _scale_floor(layer.dtype, settings))
+    grid = plan.edge_grid(Edge(name_of(node), 0))
+    if grid is None or settings.disable_auto_refine_scale or not _wants_integer_bias(node, plan, settings):
+        return floor
     needed = np.abs(layer.bias) / (grid.scale * _LARGEST_BIAS)
-    return needed.reshape(-1, len(layer.scale)).max(0).astype(np.float32)
+    return np.maximum(needed.reshape(-1, len(layer.scale)).max(0), floor).astype(np.float32)
 
 
 def settle_bias(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: QuantConfig) -> LayerWeights:
-    """Puts the bias on the accumulator's grid. Due after any change to it or to either scale."""
+    """Puts the scales and the bias where the hardware can hold them. Due after any change to one."""
     grid = plan.edge_grid(Edge(name_of(node), 0))
-    if grid is None or not _wants_integer_bias(node, settings):
-        return replace(layer, integer_bias=False)
+    if grid is None or not _wants_integer_bias(node, plan, settings):
+        layer = _rescaled(layer, snap_scale(node, layer.scale, plan))
+        in_half = Edge(name_of(node), 2) in plan.half_edges
+        return replace(layer, bias=round_to_half(layer.bias) if in_half else layer.bias, integer_bias=False)
     least = least_scale(node, layer, plan, settings)
-    if (too_fine := layer.scale < least / 1.5).any():  # a bias that grew a little may use the spare half
-        weight = layer.dequantize()
-        layer = replace(layer, scale=np.where(too_fine, least, layer.scale))
-        layer = replace(layer, codes=_nearest_codes(weight, layer))
+    too_fine = layer.scale < least / 1.5  # a bias that grew a little may use the spare half
+    layer = _rescaled(layer, snap_scale(node, np.where(too_fine, least, layer.scale), plan))
     codes = layer.bias_codes(grid.scale)
     if np.abs(codes).max() >= 2**31:
         events.warn(
@@ -64,8 +87,25 @@ def settle_bias(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: Q
     return replace(layer, bias=(codes * layer.bias_scale(grid.scale)).astype(np.float32), integer_bias=True)
 
 
-def _wants_integer_bias(node: ir.Node, settings: QuantConfig) -> bool:
-    return node.op_type == "FullyConnected" or settings.conv_bias_data_type != DataType.FP32
+def _scale_floor(dtype: IntType, settings: QuantConfig) -> float:
+    return max(settings.refine_weight_threshold, _SMALLEST_RANGE) / dtype.qmax
+
+
+def _wants_integer_bias(node: ir.Node, plan: QuantPlan, settings: QuantConfig) -> bool:
+    asked = node.op_type == "FullyConnected" or settings.conv_bias_data_type != DataType.FP32
+    return asked and plan.datapath.integer_bias
+
+
+def _up_to_mantissa(scale: np.ndarray, bits: int) -> np.ndarray:
+    fraction, exponent = np.frexp(scale * _SNAP_SLACK)
+    return np.ldexp(np.ceil(fraction * 2 ** (bits + 1)), exponent - bits - 1)
+
+
+def _rescaled(layer: LayerWeights, scale: np.ndarray) -> LayerWeights:
+    if np.array_equal(scale, layer.scale):
+        return layer
+    rescaled = replace(layer, scale=scale)
+    return replace(rescaled, codes=_nearest_codes(layer.dequantize(), rescaled))
 
 
 def _nearest_codes(weight: np.ndarray, layer: LayerWeights) -> np.ndarray:

@@ -7,6 +7,7 @@ from qforge.errors import UserError, did_you_mean
 from qforge.targets.axera import AxeraTarget
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.generic import generic_target
+from qforge.targets.gx import GxTarget
 from qforge.targets.limits import Limit, longest_axis
 from qforge.targets.target import Handoff, Target
 
@@ -15,6 +16,7 @@ __all__ = ["Handoff", "Limit", "Target", "longest_axis", "register_target", "sel
 _factories: dict[str, Callable[[BuildConfig], Target]] = {
     "GENERIC": generic_target,
     **dict.fromkeys(CHIPS, AxeraTarget),
+    **dict.fromkeys(("GRUS", "LEO", "LEO_MPE", "APUS"), GxTarget),
 }
 
 
