@@ -5,19 +5,8 @@ from operator import attrgetter
 from qforge import events
 from qforge.config.schema import BuildConfig
 
-_FOR_THE_VENDOR = "it is only passed on to Pulsar2, as our own program is not scheduled"
-
 INERT: dict[str, str] = {
-    "compiler.static_batch_sizes": _FOR_THE_VENDOR,
-    "compiler.max_dynamic_batch_size": _FOR_THE_VENDOR,
-    "compiler.ddr_bw_limit": _FOR_THE_VENDOR,
-    "compiler.disable_ir_fix": _FOR_THE_VENDOR,
-    "compiler.npu_perf": _FOR_THE_VENDOR,
-    "compiler.enable_slice_mode": _FOR_THE_VENDOR,
-    "compiler.enable_tile_mode": _FOR_THE_VENDOR,
-    "compiler.enable_data_soft_compression": _FOR_THE_VENDOR,
-    "compiler.compiler_group_patterns": _FOR_THE_VENDOR,
-    "compiler.sub_configs": _FOR_THE_VENDOR,
+    "quant.ln_scale_data_type": "it is only passed on to Pulsar2, as our norms keep no scale tensor",
     "compiler.start_tensor_names": "it belongs in an entry of compiler.sub_configs",
     "compiler.end_tensor_names": "it belongs in an entry of compiler.sub_configs",
     "compiler.emit_c": "qforge has no C generator yet",

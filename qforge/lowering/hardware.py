@@ -36,3 +36,9 @@ class Hardware:
     channel_block: int = 16
     """The matrix engine works on this many channels at once, whether or not they are all there."""
     constants: CostConstants = CostConstants()
+
+
+NOMINAL = Hardware(
+    "a nominal NPU", cores=1, memory_bytes=4 << 20, bandwidth=8e9, mac_rate=1e12, vector_rate=64e9
+)
+"""No real chip. Its latencies serve only to compare one build with another."""

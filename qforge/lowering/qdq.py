@@ -4,10 +4,21 @@ from pathlib import Path
 
 from qforge.config.schema import BuildConfig
 from qforge.lowering import lower
+from qforge.lowering.hardware import NOMINAL
+from qforge.lowering.schedule import schedule
+from qforge.lowering.timeline import estimate_latency
 from qforge.quant.imported import import_qdq
+from qforge.runtime.executable import Executable, ShapeGroup, Variant
 from qforge.runtime.program import Program
 
 
-def compile_qdq(path: Path, input_shapes: dict[str, tuple[int, ...]]) -> Program:
+def compile_qdq(path: Path, input_shapes: dict[str, tuple[int, ...]]) -> Executable:
     shapes = ";".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in input_shapes.items())
-    return lower(*import_qdq(BuildConfig(input=str(path), input_shapes=shapes)))
+    return for_nominal_npu(lower(*import_qdq(BuildConfig(input=str(path), input_shapes=shapes))))
+
+
+def for_nominal_npu(program: Program) -> Executable:
+    """The results are the same on every NPU, so any will do for running."""
+    scheduled = schedule(program, NOMINAL)
+    variant = Variant(1, program, scheduled, estimate_latency(scheduled, NOMINAL))
+    return Executable(NOMINAL.name, [ShapeGroup(program, [variant])])

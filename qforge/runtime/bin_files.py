@@ -41,8 +41,6 @@ def run_files(
     """
     if input_dir is None and not random_input:
         raise UserError("Give --input_dir or --random_input.")
-    if group_index:
-        raise UserError(f"--group_index {group_index}: the model has only one group of shapes, 0.")
     if random_input and input_dir is not None:
         events.warn(f"--input_dir {input_dir} is not read, since the inputs are random.")
         input_dir = None
@@ -52,8 +50,8 @@ def run_files(
         events.warn("--target_hardware has no effect: the simulated arithmetic is the same for every chip.")
 
     entries = _read_list(list_file, output_dir) if list_file else [Path()]
-    runner = open_model(model, per_layer, mode, config, compile_qdq)
-    runs = _runs_for(batch_size, runner.inputs)
+    runner = open_model(model, per_layer, mode, group_index, config, compile_qdq)
+    runs = _runs_for(batch_size, runner.inputs) if batch_size else runner.batch
     if input_dir is not None:
         for entry in entries:
             _check_inputs(input_dir / entry, runner, runs, output_dir / entry)
@@ -66,7 +64,7 @@ def run_files(
                     stacks = {spec.name: _random(spec, runs, generator) for spec in runner.inputs}
                 else:
                     stacks = _read_inputs(input_dir / entry, runner.inputs, runs)
-                results = [runner.run({n: stack[i, ...] for n, stack in stacks.items()}) for i in range(runs)]
+                results = runner.run([{n: stack[i, ...] for n, stack in stacks.items()} for i in range(runs)])
                 _write_results(output_dir / entry, runner, results)
                 if input_dir is None:
                     _write(output_dir / entry / "inputs", list(stacks), [stacks])
@@ -109,10 +107,8 @@ def _is_inside(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
-def _runs_for(batch_size: int | None, inputs: Sequence[TensorSpec]) -> int:
-    """How often the model runs on each set of files. Inputs whose first axes differ are one sample."""
-    if not batch_size:
-        return 1
+def _runs_for(batch_size: int, inputs: Sequence[TensorSpec]) -> int:
+    """How many feeds each set of files holds. Inputs whose first axes differ are one sample."""
     leading = {spec.shape[0] for spec in inputs if spec.shape}
     own = leading.pop() if len(leading) == 1 else 1
     if batch_size < 0 or batch_size % own:

@@ -1,18 +1,17 @@
 """The simulated NPU: it runs a schedule's instructions on byte memories, and knows nothing of tensors.
 
-Only syncs order the engines. Of the instructions that may run, it takes the one latest in the program,
-so that a missing sync does as much harm as it can, and the same harm each time.
+Only syncs order the engines. One engine, the laggard, moves only when no other can, so whatever fails to
+wait for it runs too early. Among the others, the instruction latest in the program goes first.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
-from operator import itemgetter
 
 import numpy as np
 
 from qforge.errors import CheckFailed, UserError
-from qforge.runtime.instructions import Instruction, Memory, Region, Schedule, Sync
+from qforge.runtime.instructions import TRANSFER, Instruction, Memory, Region, Schedule, Sync
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Program, Tensor
 
@@ -31,9 +30,9 @@ class Machine:
         wanted: Collection[str],
         inputs: Mapping[str, np.ndarray],
         observer: Observer | None = None,
-        shuffle: np.random.Generator | None = None,
+        laggard: str = TRANSFER,
     ) -> dict[str, np.ndarray]:
-        """The `wanted` outputs as they are stored. With `shuffle`, the engines take turns at random."""
+        """The `wanted` outputs as they are stored."""
         homes, sizes = self._schedule.homes, self._schedule.sizes
         memories = {
             memory: np.full(sizes[memory], _UNWRITTEN, np.uint8) for memory in (Memory.CHIP, Memory.ARENA)
@@ -41,7 +40,7 @@ class Machine:
         memories[Memory.WEIGHTS] = self._weights
         for name, array in inputs.items():
             _view(memories, homes[name])[...] = array
-        for instruction in _interleaved(self._schedule.instructions, shuffle):
+        for instruction in _interleaved(self._schedule.instructions, laggard):
             try:
                 written = self._execute(instruction, memories)
             except UserError as error:
@@ -79,16 +78,16 @@ class Machine:
 def _view(memories: Mapping[Memory, np.ndarray], region: Region) -> np.ndarray:
     if 0 in region.shape:
         return np.empty(region.shape, region.dtype)
-    strides = [stride * region.dtype.itemsize for stride in region.strides]
-    try:
-        return np.ndarray(region.shape, region.dtype, memories[region.memory], region.address, strides)
-    except (ValueError, TypeError):
-        raise CheckFailed(f"The program is faulty: {region} reaches outside its memory.") from None
+    memory, strides = memories[region.memory], [stride * region.dtype.itemsize for stride in region.strides]
+    reaches = [(size - 1) * stride for size, stride in zip(region.shape, strides, strict=True)]
+    first = region.address + sum(reach for reach in reaches if reach < 0)
+    last = region.address + sum(reach for reach in reaches if reach > 0)
+    if first < 0 or last + region.dtype.itemsize > memory.size:
+        raise CheckFailed(f"The program is faulty: {region} reaches outside its memory.")
+    return np.ndarray(region.shape, region.dtype, memory, region.address, strides)
 
 
-def _interleaved(
-    instructions: list[Instruction | Sync], shuffle: np.random.Generator | None
-) -> Iterator[Instruction]:
+def _interleaved(instructions: list[Instruction | Sync], laggard: str) -> Iterator[Instruction]:
     queues: dict[str, deque[tuple[int, Instruction | Sync]]] = defaultdict(deque)
     for index, each in enumerate(instructions):
         queues[each.engine].append((index, each))
@@ -102,7 +101,7 @@ def _interleaved(
         if not ready:
             waiting = ", ".join(engine for engine, queue in queues.items() if queue)
             raise CheckFailed(f"The program is faulty: {waiting} would wait for ever.")
-        _, chosen = max(ready, key=itemgetter(0)) if shuffle is None else ready[shuffle.integers(len(ready))]
+        _, chosen = max(ready, key=lambda head: (head[1].engine != laggard, head[0]))
         queues[chosen.engine].popleft()
         if isinstance(chosen, Instruction):
             yield chosen

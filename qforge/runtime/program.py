@@ -79,6 +79,12 @@ class Program:
     """The computed tensors that bear ONNX names, as opposed to the steps inside a layer."""
     host: HostPart | None = None
 
+    @property
+    def ends(self) -> list[str]:
+        """The tensors that leave the NPU: for the caller, or for the host part."""
+        outputs = [port.tensor for port in self.outputs if port.tensor is not None]
+        return [*outputs, *(self.host.inputs.values() if self.host else ())]
+
     @cached_property
     def producers(self) -> dict[str, int]:
         """The position in `ops` of the op that writes each tensor."""

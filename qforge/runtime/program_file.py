@@ -1,24 +1,20 @@
 """The .qfx file: a signature, a format version, a SHA-256, then a safetensors archive.
 
-The archive holds the constants and, as two more arrays of bytes, the graph in JSON and the host part.
+The archive holds the arrays of `qforge.runtime.encoding`.
 """
 
 import hashlib
-import json
 import struct
-from dataclasses import asdict
+import zlib
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import safetensors.numpy
 
 from qforge.errors import UserError
 from qforge.files import replacing
-from qforge.graph import TensorSpec
-from qforge.runtime.kernels import KERNELS
-from qforge.runtime.processors import Chain
-from qforge.runtime.program import HostPart, Op, Port, Program, Tensor
+from qforge.runtime.encoding import decode, encode
+from qforge.runtime.executable import Executable
+from qforge.runtime.program import Program
 
 FORMAT_VERSION = 1
 SIGNATURE = b"\x89QFX\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave this intact
@@ -27,17 +23,25 @@ _VENDOR_OP_TYPE = b"\x22\x08neu mode"  # as the op_type field of an ONNX node
 
 
 def save_program(program: Program, path: Path) -> None:
-    arrays = {f"constant/{name}": np.asarray(data, order="C") for name, data in program.constants.items()}
-    arrays["graph"] = np.frombuffer(json.dumps(_describe(program), allow_nan=False).encode(), np.uint8)
-    if program.host:
-        arrays["host"] = np.frombuffer(program.host.model, np.uint8)
-    archive = safetensors.numpy.save(arrays)
+    """Until the pipeline calls compile_model."""
+    from qforge.lowering.qdq import for_nominal_npu
+
+    save_executable(for_nominal_npu(program), path)
+
+
+def save_executable(executable: Executable, path: Path) -> None:
+    archive = safetensors.numpy.save(encode(executable))
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(_HEADER.pack(SIGNATURE, FORMAT_VERSION, hashlib.sha256(archive).digest()))
         file.write(archive)
 
 
 def load_program(source: Path | str | bytes) -> Program:
+    """Just the integer graph, at the main shapes."""
+    return load_executable(source).groups[0].program
+
+
+def load_executable(source: Path | str | bytes) -> Executable:
     """Reads a file, or the bytes of one."""
     if isinstance(source, bytes):
         return _parse(source, "The model given as bytes")
@@ -56,7 +60,7 @@ def refuse_vendor_file(content: bytes, name: str) -> None:
         )
 
 
-def _parse(content: bytes, name: str) -> Program:
+def _parse(content: bytes, name: str) -> Executable:
     if not content.startswith(SIGNATURE):
         refuse_vendor_file(content, name)
         raise UserError(f"{name} is not a qforge program. Use the compiled.qfx that `qforge build` writes.")
@@ -70,56 +74,13 @@ def _parse(content: bytes, name: str) -> Program:
     if hashlib.sha256(archive).digest() != checksum:
         raise UserError(f"{name} is damaged: its checksum does not match. Copy or build it again.")
     try:
-        program = _assemble(safetensors.numpy.load(archive))
-        _check_references(program)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        return decode(safetensors.numpy.load(archive))
+    except (
+        safetensors.SafetensorError,
+        zlib.error,
+        LookupError,
+        TypeError,
+        ValueError,
+        RecursionError,
+    ) as error:
         raise UserError(f"{name} is not a valid program ({type(error).__name__}: {error}).") from None
-    return program
-
-
-def _describe(program: Program) -> dict[str, Any]:
-    def typed(item: Tensor | TensorSpec) -> dict[str, Any]:
-        return asdict(item) | {"dtype": item.dtype.name}
-
-    def port(port: Port) -> dict[str, Any]:
-        return {"spec": typed(port.spec), "tensor": port.tensor, "chain": port.chain and port.chain.to_json()}
-
-    return {
-        "inputs": [port(each) for each in program.inputs],
-        "outputs": [port(each) for each in program.outputs],
-        "tensors": {name: typed(tensor) for name, tensor in program.tensors.items()},
-        "ops": [asdict(op) for op in program.ops],
-        "layer_outputs": program.layer_outputs,
-        "host_inputs": program.host and program.host.inputs,
-    }
-
-
-def _assemble(arrays: dict[str, np.ndarray]) -> Program:
-    def typed(fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | {"shape": tuple(fields["shape"]), "dtype": np.dtype(fields["dtype"])}
-
-    def port(fields: dict[str, Any]) -> Port:
-        chain = None if fields["chain"] is None else Chain.from_json(fields["chain"])
-        return Port(TensorSpec(**typed(fields["spec"])), fields["tensor"], chain)
-
-    graph = json.loads(arrays.pop("graph").tobytes())
-    host = HostPart(arrays.pop("host").tobytes(), graph["host_inputs"]) if "host" in arrays else None
-    return Program(
-        inputs=[port(fields) for fields in graph["inputs"]],
-        outputs=[port(fields) for fields in graph["outputs"]],
-        tensors={name: Tensor(**typed(fields)) for name, fields in graph["tensors"].items()},
-        constants={name.removeprefix("constant/"): data for name, data in arrays.items()},
-        ops=[Op(**fields | {"inputs": tuple(fields["inputs"])}) for fields in graph["ops"]],
-        layer_outputs=graph["layer_outputs"],
-        host=host,
-    )
-
-
-def _check_references(program: Program) -> None:
-    written = {*program.constants, *(port.tensor for port in program.inputs)}
-    for op in program.ops:
-        if op.kind not in KERNELS:
-            raise ValueError(f"no op is called {op.kind!r}")
-        if op.output not in program.tensors or not written.issuperset(op.inputs):
-            raise ValueError(f"the op that writes {op.output!r} uses a tensor that does not exist")
-        written.add(op.output)

@@ -1,6 +1,6 @@
 """Opening the model of `qforge run`, whichever kind it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +14,12 @@ from qforge.frontend.interface import fix_input_shapes
 from qforge.frontend.loading import read_model
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
 from qforge.graph import Sample, TensorSpec, input_specs, name_of, shape_of
-from qforge.runtime.program import Program
-from qforge.runtime.program_file import SIGNATURE, load_program
+from qforge.runtime.executable import Executable
+from qforge.runtime.program_file import SIGNATURE, load_executable
 from qforge.runtime.simulator import run_with_processors
 
-CompileQdq = Callable[[Path, dict[str, tuple[int, ...]]], Program]
-"""Makes a program of a Q/DQ model with these input shapes."""
+CompileQdq = Callable[[Path, dict[str, tuple[int, ...]]], Executable]
+"""Compiles a Q/DQ model with these input shapes."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,26 @@ class Runner:
     outputs: list[str]
     layers: list[str]
     """The inner tensors that `run` gives beside the outputs."""
-    run: Callable[[Sample], Sample]
+    run: Callable[[Sequence[Sample]], list[Sample]]
+    batch: int = 1
+    """How many samples a file holds unless the user says otherwise."""
 
 
 def open_model(
-    path: Path, per_layer: bool, mode: str, config: BuildConfig | None, compile_qdq: CompileQdq | None
+    path: Path,
+    per_layer: bool,
+    mode: str,
+    group: int,
+    config: BuildConfig | None,
+    compile_qdq: CompileQdq | None,
 ) -> Runner:
     if _is_program(path):
         if config is not None:
             events.warn("--config is not used: a compiled model has its shapes and processors built in.")
-        return _simulated(load_program(path), per_layer)
+        return _simulated(load_executable(path), group, per_layer)
 
+    if group:
+        raise UserError(f"--group_index {group}: only a compiled model has groups of shapes.")
     model = read_model(path)
     if config is not None and (config.input_processors or config.output_processors):
         events.warn("The config's processors are not applied: only a compiled model has processors.")
@@ -50,7 +59,7 @@ def open_model(
             raise UserError(f"--mode NPUBackend needs {path} compiled. Run the build's compiled.qfx instead.")
         else:
             shapes = {name_of(value): shape_of(value) for value in model.graph.inputs if shape_of(value)}
-            return _simulated(compile_qdq(path, shapes), per_layer)
+            return _simulated(compile_qdq(path, shapes), group, per_layer)
     return _in_onnx_runtime(path, model, per_layer)
 
 
@@ -65,11 +74,23 @@ def _is_program(path: Path) -> bool:
         return False  # the ONNX reader says what is wrong
 
 
-def _simulated(program: Program, per_layer: bool) -> Runner:
+def _simulated(executable: Executable, number: int, per_layer: bool) -> Runner:
+    if number >= len(executable.groups):
+        raise UserError(
+            f"--group_index {number}: the model's groups of shapes are {list(range(len(executable.groups)))}."
+        )
+    group = executable.groups[number]
+    program = group.program
     inputs, outputs = [port.outer for port in program.inputs], [port.outer.name for port in program.outputs]
     ends = {*outputs, *(spec.name for spec in inputs)}
     layers = [name for name in program.layer_outputs if per_layer and name not in ends]
-    return Runner(inputs, outputs, layers, lambda feeds: run_with_processors(program, feeds, layers))
+
+    def run(samples: Sequence[Sample]) -> list[Sample]:
+        """The layers come from the integer graph, since the instructions hold many only in tiles."""
+        inner = [run_with_processors(program, sample, layers) if layers else {} for sample in samples]
+        return [kept | results for kept, results in zip(inner, group.run(samples), strict=True)]
+
+    return Runner(inputs, outputs, layers, run, group.largest_batch)
 
 
 def _fix_shapes(graph: ir.Graph, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -94,9 +115,9 @@ def _in_onnx_runtime(path: Path, model: ir.Model, per_layer: bool) -> Runner:
     except RUNTIME_ERRORS as error:
         raise UserError(f"ONNX Runtime cannot load {path}: {error}") from None
 
-    def run(feeds: Sample) -> Sample:
+    def run(samples: Sequence[Sample]) -> list[Sample]:
         try:
-            return session.run(feeds)
+            return list(map(session.run, samples))
         except RUNTIME_ERRORS as error:
             raise UserError(f"ONNX Runtime cannot run {path} on this input: {error}") from None
 

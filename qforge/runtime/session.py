@@ -3,6 +3,7 @@
 Errors have the types that pyaxengine raises, so a board script's handlers work too.
 """
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from qforge.errors import did_you_mean
+from qforge.graph import Sample
+from qforge.runtime.executable import ShapeGroup, with_batch
 from qforge.runtime.program import Port
-from qforge.runtime.program_file import load_program
-from qforge.runtime.simulator import run_with_processors
+from qforge.runtime.program_file import load_executable
 
 axengine_provider_name = "AxEngineExecutionProvider"
 axclrt_provider_name = "AXCLRTExecutionProvider"
@@ -51,7 +53,7 @@ class InferenceSession:
     ) -> None:
         self._provider = _choose_provider(providers)
         self._options = sess_options
-        self._program = load_program(
+        self._executable = load_executable(
             path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         )
 
@@ -68,10 +70,13 @@ class InferenceSession:
         return self._options
 
     def get_inputs(self, shape_group: int = 0) -> list[NodeArg]:
-        return _describe(self._program.inputs, shape_group)
+        """At the largest batch size, as `get_outputs` is."""
+        group = self._group(shape_group)
+        return _describe(group.program.inputs, group.largest_batch)
 
     def get_outputs(self, shape_group: int = 0) -> list[NodeArg]:
-        return _describe(self._program.outputs, shape_group)
+        group = self._group(shape_group)
+        return _describe(group.program.outputs, group.largest_batch)
 
     def run(
         self,
@@ -85,25 +90,46 @@ class InferenceSession:
         for name in output_names or ():
             if name not in outputs:
                 raise ValueError(f"The model has no output {name!r}.{did_you_mean(name, outputs)}")
-        for wanted in self.get_inputs(shape_group):
-            if wanted.name not in input_feed:
-                raise ValueError(f"The input {wanted.name!r} is missing from the feed {list(input_feed)}.")
-            given = np.asarray(input_feed[wanted.name])
-            if (list(given.shape), given.dtype) != (wanted.shape, wanted.dtype):
-                raise AssertionError(
-                    f"The input {wanted.name!r} must be {wanted.dtype} {wanted.shape}, "
-                    f"not {given.dtype} {list(given.shape)}."
-                )
-        results = run_with_processors(self._program, input_feed)
+        group = self._group(shape_group)
+        results = group.run(_samples(group, input_feed))
+        if len(results) == 1:
+            return [results[0][name].copy() for name in output_names or outputs]
         return [
-            results[name].copy() for name in output_names or outputs
-        ]  # never a view of a feed or a weight
+            np.concatenate([np.atleast_1d(each[name]) for each in results])
+            for name in output_names or outputs
+        ]
+
+    def _group(self, number: int) -> ShapeGroup:
+        groups = self._executable.groups
+        if number not in range(len(groups)):
+            raise ValueError(f"The model has no shape group {number}: it has {list(range(len(groups)))}.")
+        return groups[number]
 
 
-def _describe(ports: Sequence[Port], shape_group: int) -> list[NodeArg]:
-    if shape_group != 0:
-        raise ValueError(f"The model has no shape group {shape_group}: its only one is 0.")
-    return [NodeArg(port.outer.name, port.outer.dtype, list(port.outer.shape)) for port in ports]
+def _describe(ports: Sequence[Port], batch: int) -> list[NodeArg]:
+    specs = [with_batch(port.outer, batch) for port in ports]
+    return [NodeArg(spec.name, spec.dtype, list(spec.shape)) for spec in specs]
+
+
+def _samples(group: ShapeGroup, feed: Mapping[str, np.ndarray]) -> list[Sample]:
+    """A model that was compiled for batches takes any number of samples; the first input says how many."""
+    specs = [port.outer for port in group.program.inputs]
+    for spec in specs:
+        if spec.name not in feed:
+            raise ValueError(f"The input {spec.name!r} is missing from the feed {list(feed)}.")
+    count = 1
+    if group.largest_batch > 1:
+        count = np.size(feed[specs[0].name]) // max(1, math.prod(specs[0].shape)) or group.largest_batch
+    stacks = {}
+    for spec in specs:
+        given, wanted = np.asarray(feed[spec.name]), with_batch(spec, count)
+        if (given.shape, given.dtype) != (wanted.shape, wanted.dtype):
+            raise AssertionError(
+                f"The input {spec.name!r} must be {wanted.dtype} {list(wanted.shape)}, "
+                f"not {given.dtype} {list(given.shape)}."
+            )
+        stacks[spec.name] = given.reshape(count, *spec.shape)
+    return [{name: stack[index, ...] for name, stack in stacks.items()} for index in range(count)]
 
 
 def _choose_provider(providers: str | Sequence[str | tuple[str, Any]] | None) -> str:

@@ -1,4 +1,4 @@
-"""Running a program in NumPy."""
+"""The reference: running an integer graph in NumPy, op by op and untiled."""
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
@@ -14,19 +14,21 @@ from qforge.runtime.program import Op, Program
 
 def run(program: Program, feeds: Sample, keep: Collection[str] = ()) -> dict[str, np.ndarray]:
     """The float model's outputs, and the tensors in `keep` with their codes dequantized. No processors."""
-    known = {}
-    for port in program.inputs:
-        assert port.tensor is not None
-        known[port.tensor] = _checked_feed(port.spec, feeds)
-    outputs = {port.spec.name: port.tensor for port in program.outputs if port.tensor is not None}
-    host_inputs = program.host.inputs if program.host else {}
-    stored = compute(program, [*keep, *outputs.values(), *host_inputs.values()], known)
+    stored = compute(program, [*keep, *program.ends], stored_inputs(program, feeds))
+    return {name: program.tensors[name].values_of(stored[name]) for name in keep} | finish(program, stored)
 
-    results = {name: program.tensors[name].values_of(stored[name]) for name in keep}
-    results |= {name: stored[tensor] for name, tensor in outputs.items()}
+
+def stored_inputs(program: Program, feeds: Sample) -> dict[str, np.ndarray]:
+    """The feeds, checked, under the names that the program's ops use."""
+    return {str(port.tensor): _checked_feed(port.spec, feeds) for port in program.inputs}
+
+
+def finish(program: Program, stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """From the program's `ends` to the float model's outputs, by way of the host part if there is one."""
+    results = {port.spec.name: stored[port.tensor] for port in program.outputs if port.tensor is not None}
     if program.host:
         names = [port.spec.name for port in program.outputs if port.tensor is None]
-        host_feeds = {name: stored[tensor] for name, tensor in host_inputs.items()}
+        host_feeds = {name: stored[tensor] for name, tensor in program.host.inputs.items()}
         try:
             results |= zip(names, _host_session(program.host.model).run(names, host_feeds), strict=True)
         except Exception as error:  # ONNX Runtime's errors share no base class

@@ -10,16 +10,11 @@ import onnx_ir as ir
 from qforge import events
 from qforge.config.schema import BuildConfig
 from qforge.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
-from qforge.lowering.hardware import Hardware
+from qforge.lowering.hardware import NOMINAL, Hardware
 from qforge.quant.plan import QuantPlan
 from qforge.quant.scheme import Scheme
 from qforge.targets.limits import Limit, describe, offenders
 from qforge.targets.rewrites import rewrite
-
-NOMINAL = Hardware(
-    "a nominal NPU", cores=1, memory_bytes=4 << 20, bandwidth=8e9, mac_rate=1e12, vector_rate=64e9
-)
-"""No real chip. Its latencies serve only to compare one build with another."""
 
 
 @dataclass(frozen=True)

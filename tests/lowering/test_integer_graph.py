@@ -10,8 +10,9 @@ from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower, why_unsupported
+from qforge.lowering.qdq import for_nominal_npu
 from qforge.quant.plan import Grid, LayerWeights, QuantPlan
-from qforge.runtime.program_file import load_program, save_program
+from qforge.runtime.program_file import load_program, save_executable
 from qforge.runtime.simulator import compute, run, run_layer, run_with_processors
 from tests.layer_agreement import assert_layers_agree
 from tests.lowering.plans import S8, S16, U8, U16, model_of, plan_for, proto_of, sample_for
@@ -177,7 +178,7 @@ def test_a_host_tail_runs_in_onnx_runtime_after_saving(tmp_path):
     model = canonicalize(ir.from_proto(proto_of(text, limit=1.0)))
     sample = sample_for(model) | {"flip": np.array(False)}
     plan = plan_for(model, sample)
-    save_program(lower(model, plan, BuildConfig()), tmp_path / "model.qfx")
+    save_executable(for_nominal_npu(lower(model, plan, BuildConfig())), tmp_path / "model.qfx")
     program = load_program(tmp_path / "model.qfx")
     assert [port.outer.shape for port in program.outputs] == [(-1,), (12,)]
     expected = ReferenceSession(to_qdq(model, plan)).run(sample)
@@ -194,7 +195,7 @@ def test_processors_are_compiled_in_only_with_a_config(tmp_path):
         ],
         output_processors=[OutputProcessor("y", dst_perm=[0, 2, 3, 1])],
     )
-    save_program(lower(model, plan, config), tmp_path / "model.qfx")
+    save_executable(for_nominal_npu(lower(model, plan, config)), tmp_path / "model.qfx")
     pixels = np.random.default_rng(0).integers(0, 256, (1, 4, 5, 3), np.uint8)
     normalized = (pixels.transpose(0, 3, 1, 2).astype(np.float32) - 64) / 64
     plain = run_with_processors(lower(model, plan), {"x": normalized})["y"]

@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from qforge.export.qdq import to_qdq
 from qforge.lowering import lower
+from qforge.lowering.qdq import for_nominal_npu
 from qforge.runtime.program import Program
-from qforge.runtime.program_file import save_program
+from qforge.runtime.program_file import save_executable
 from tests.lowering.plans import model_of, plan_for, sample_for
 
 TEXT = """g (float[1,2,6,6] "in/image:0", float[1,3,1,1] gain) => (float[] "out.0", float[] "out_0") {
@@ -38,5 +39,5 @@ def build_in(folder):
     )
     ir.save(model, built.float_path)
     ir.save(to_qdq(model, plan), built.qdq_path)
-    save_program(built.program, built.program_path)
+    save_executable(for_nominal_npu(built.program), built.program_path)
     return built

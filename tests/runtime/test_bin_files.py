@@ -138,7 +138,7 @@ def test_npu_backend_runs_a_qdq_model_in_integers(built, folders):
         return compiled[0]
 
     run_files(model=built.qdq_path, mode="NPUBackend", compile_qdq=compiling, **folders)
-    assert "requantize" in {op.kind for op in compiled[0].ops}
+    assert "requantize" in {each.kind for each in compiled[0].groups[0].variants[0].schedule.work}
     expected = run(built.program, sample_for(built.model))["out_0"]
     assert (folders["output_dir"] / "out_0_2.bin").read_bytes() == expected.tobytes()
 
@@ -182,7 +182,7 @@ def test_nan_in_an_input_warns(built, folders, heard):
 @pytest.mark.parametrize(
     ("argument", "value", "message"),
     [
-        ("group_index", 1, "only one group"),
+        ("group_index", 1, "groups of shapes"),
         ("input_dir", None, "--input_dir or --random_input"),
         ("input_dir", "absent", r"'in/image:0'.*absent/in_image_0\.bin: No such file"),
         ("model", "absent.onnx", "absent.onnx does not exist"),

@@ -7,7 +7,9 @@ import onnx
 import pytest
 
 from qforge.errors import UserError
-from qforge.runtime.program_file import load_program, save_program
+from qforge.lowering.qdq import for_nominal_npu
+from qforge.runtime.instructions import Memory, Region
+from qforge.runtime.program_file import load_executable, load_program, save_executable
 from qforge.runtime.simulator import run
 from tests.lowering.plans import sample_for
 
@@ -21,7 +23,12 @@ def test_a_loaded_program_is_the_saved_one(built, tmp_path):
     )
     sample = sample_for(built.model)
     np.testing.assert_equal(run(loaded, sample), run(built.program, sample))
-    save_program(loaded, tmp_path / "again.qfx")
+    executable = load_executable(built.program_path)
+    assert (
+        executable.groups[0].variants[0].schedule
+        == for_nominal_npu(built.program).groups[0].variants[0].schedule
+    )
+    save_executable(executable, tmp_path / "again.qfx")
     assert (tmp_path / "again.qfx").read_bytes() == built.program_path.read_bytes()
 
 
@@ -56,10 +63,25 @@ def test_a_missing_file_or_a_folder_is_named(tmp_path):
 
 @pytest.mark.parametrize("change", [{"kind": "teleport"}, {"inputs": ("nowhere",)}])
 def test_an_intact_file_with_a_broken_graph_is_refused(built, tmp_path, change):
-    first, *rest = built.program.ops
-    save_program(replace(built.program, ops=[replace(first, **change), *rest]), tmp_path / "broken.qfx")
+    executable = load_executable(built.program_path)
+    ops = executable.groups[0].program.ops
+    ops[0] = replace(ops[0], **change)
+    save_executable(executable, tmp_path / "broken.qfx")
     with pytest.raises(UserError, match="not a valid program"):
         load_program(tmp_path / "broken.qfx")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"kind": "teleport"}, {"op": 10**6}, {"write": Region.dense(Memory.CHIP, 0, (1,), np.dtype(object))}],
+)
+def test_an_intact_file_with_a_broken_instruction_is_refused(built, tmp_path, change):
+    executable = load_executable(built.program_path)
+    instructions = executable.groups[0].variants[0].schedule.instructions
+    instructions[0] = instructions[0]._replace(**change)
+    save_executable(executable, tmp_path / "broken.qfx")
+    with pytest.raises(UserError, match="not a valid program"):
+        load_executable(tmp_path / "broken.qfx")
 
 
 def test_a_failed_save_leaves_the_earlier_file(built, tmp_path, monkeypatch):
@@ -67,7 +89,7 @@ def test_a_failed_save_leaves_the_earlier_file(built, tmp_path, monkeypatch):
     path.write_bytes(b"earlier")
     monkeypatch.setattr("hashlib.sha256", None)
     with pytest.raises(TypeError):
-        save_program(built.program, path)
+        save_executable(for_nominal_npu(built.program), path)
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"earlier"]
 
 

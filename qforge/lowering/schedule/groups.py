@@ -30,9 +30,7 @@ class Dataflow:
             if op.kind == "view":
                 self.source[op.output] = self.source[op.inputs[0]]
         self.inputs = {port.tensor for port in program.inputs if port.tensor is not None}
-        self.ends = [port.tensor for port in program.outputs if port.tensor is not None]
-        self.ends += program.host.inputs.values() if program.host else ()
-        self.outputs = {self.source[name] for name in self.ends}
+        self.outputs = {self.source[name] for name in program.ends}
 
         self.readers: dict[str, set[int]] = defaultdict(set)
         self.held_whole = set(self.outputs)

@@ -40,7 +40,7 @@ def schedule(program: Program, hardware: Hardware, directives: Directives | None
         )
         for name, address in addresses.items()
     }
-    for name in flow.ends:  # an output may be a view, or have no elements
+    for name in program.ends:  # an output may be a view, or have no elements
         memory, address, *_ = homes.get(flow.source[name], (Memory.ARENA, 0))
         homes[name] = Region.dense(memory, address, program.tensors[name].shape, program.tensors[name].dtype)
 
@@ -79,8 +79,8 @@ class _Chip:
             yield tiling
         else:
             raise UserError(
-                f"Node {self._flow.node_of(group)!r} does not fit {self._hardware.name}: its sums need more than "
-                f"{MOST_TILES} tiles of the {self._room} bytes that are free on the chip."
+                f"Node {self._flow.node_of(group)!r} does not fit {self._hardware.name}: its sums need "
+                f"more than {MOST_TILES} tiles of the {self._room} bytes that are free on the chip."
             )
 
     def _tile(self, group: Group, buffering: Buffering, room: int) -> Tiling | None:
@@ -109,13 +109,12 @@ def _fuse_spilled(flow: Dataflow, groups: list[Group], chip: _Chip, directives: 
             if name in chip.residents or name in flow.held_whole or name not in by_result:
                 continue
             producer = by_result[name]
-            if (
-                flow.readers[name] <= set(group.ops)
-                and directives.section_of(flow.node_of(producer)) == section
-            ):
-                if fused := _quickest_fusion(chip, producer, group, section.fusions):
-                    group = fused
-                    del by_result[name]
+            shared = not flow.readers[name] <= set(group.ops)
+            if shared or directives.section_of(flow.node_of(producer)) != section:
+                continue
+            if fused := _quickest_fusion(chip, producer, group, section.fusions):
+                group = fused
+                del by_result[name]
         by_result[flow.result_of(group)] = group
     return list(by_result.values())
 

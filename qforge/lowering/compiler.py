@@ -1,0 +1,182 @@
+"""The back end's one entry: from a quantized model to a checked .qfx, its profile and its figures."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from qforge import events
+from qforge.config.schema import BuildConfig
+from qforge.data.sample_dir import open_sample_dir
+from qforge.errors import UserError
+from qforge.graph import Sample, on_cpu
+from qforge.lowering.batching import batched
+from qforge.lowering.checking import check_variant
+from qforge.lowering.hardware import Hardware
+from qforge.lowering.integer_graph import lower
+from qforge.lowering.profile import write_profile
+from qforge.lowering.reshaping import Quantized, extra_shapes, require_source_model
+from qforge.lowering.schedule import schedule
+from qforge.lowering.settings import Settings, batch_limit, idle_settings, read_settings
+from qforge.lowering.timeline import estimate_latency
+from qforge.runtime.executable import Executable, ShapeGroup, Variant, with_batch
+from qforge.runtime.instructions import Memory
+from qforge.runtime.program import Program
+from qforge.runtime.program_file import save_executable
+
+LARGEST_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Compiled:
+    executable: Executable
+    metrics: dict[str, Any]
+    """`latency_ms` and `program`, for metrics.json."""
+
+    @property
+    def program(self) -> Program:
+        """The integer graph at the main shapes, for one sample."""
+        return self.executable.groups[0].program
+
+
+def check_compiler_settings(config: BuildConfig, model: ir.Model) -> None:
+    """Raises or warns about all in `compiler.*` that can be judged before quantizing."""
+    compiler = config.compiler
+    read_settings(compiler, model)
+    if extra_shapes(config, model):
+        require_source_model(config, "src_extra_shapes")
+    if batch_limit(compiler) > LARGEST_BATCH:
+        raise UserError(f"compiler: a batch of {batch_limit(compiler)} is over the limit, {LARGEST_BATCH}.")
+    if batch_limit(compiler) > 1 and any(map(on_cpu, model.graph)):
+        raise UserError(
+            "compiler: a model with a part on the CPU cannot be batched. Cut that part off with "
+            "output_names, or unset static_batch_sizes and max_dynamic_batch_size."
+        )
+    if batch_limit(compiler) > 1 and compiler.disable_ir_fix:
+        require_source_model(config, "compiler.disable_ir_fix")
+    for sentence in idle_settings(compiler):
+        events.warn(sentence)
+
+
+def compile_model(
+    quantized: Quantized, hardware: Hardware, samples: Sequence[Sample], folder: Path
+) -> Compiled:
+    """Writes the .qfx and any profile into `folder`. `compiler.check` runs on the first of `samples`."""
+    config = quantized.config
+    settings = read_settings(config.compiler, quantized.model)
+    groups = [_group(lower(quantized.model, quantized.plan, config), quantized, hardware, settings)]
+    for shapes in extra_shapes(config, quantized.model):
+        with _blaming(f"src_extra_shapes { {name: list(shape) for name, shape in shapes.items()} }"):
+            groups.append(_group(quantized.lower_at(shapes), quantized, hardware, settings))
+    compressed = any(each.enable_data_soft_compression for each in settings.all)
+    executable = Executable(hardware.name, groups, compressed)
+
+    if any(each.check for each in settings.all):
+        _check(executable, samples, settings)
+    path = folder / f"{Path(config.output_name).stem}.qfx"
+    save_executable(executable, path)
+    if config.compiler.npu_perf:
+        for number, group in enumerate(groups):
+            for variant in group.variants:
+                write_profile(
+                    variant, hardware, folder / f"compiler/debug/subgraph_npu_{number}/b{variant.batch}"
+                )
+    return Compiled(executable, _metrics(executable, path))
+
+
+def _group(program: Program, quantized: Quantized, hardware: Hardware, settings: Settings) -> ShapeGroup:
+    compiler = settings.main
+
+    def variant(batch: int) -> Variant:
+        own = program
+        if batch > 1:
+            own = (
+                _batched_as_written(program, batch, quantized)
+                if compiler.disable_ir_fix
+                else batched(program, batch)
+            )
+        scheduled = schedule(own, hardware, settings.directives)
+        return Variant(batch, own, scheduled, estimate_latency(scheduled, hardware))
+
+    variants = [variant(batch) for batch in sorted(set(compiler.static_batch_sizes)) or [1]]
+    while (last := variants[-1]).batch * 2 <= compiler.max_dynamic_batch_size:
+        doubled = variant(last.batch * 2)
+        if doubled.latency_ms > 2 * last.latency_ms:
+            events.note(
+                f"The largest batch is {last.batch}: {doubled.batch} would be slower for each sample."
+            )
+            break
+        variants.append(doubled)
+    return ShapeGroup(program, variants)
+
+
+def _batched_as_written(program: Program, batch: int, quantized: Quantized) -> Program:
+    """The model's own graph, with longer first axes and no repairs."""
+    with _blaming(f"compiler.disable_ir_fix leaves the model as it is, and at batch {batch}"):
+        wider = quantized.lower_at(
+            {port.spec.name: with_batch(port.spec, batch).shape for port in program.inputs}
+        )
+        for one, many in zip(program.outputs, wider.outputs, strict=True):
+            if many.spec != with_batch(one.spec, batch):
+                raise UserError(
+                    f"the output {one.spec.name!r} goes from {list(one.spec.shape)} to {list(many.spec.shape)}. "
+                    "A Reshape may have the batch size built in."
+                )
+    return wider
+
+
+@contextmanager
+def _blaming(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{setting}: {error}") from error
+
+
+def _check(executable: Executable, samples: Sequence[Sample], settings: Settings) -> None:
+    if folder := settings.main.input_sample_dir:
+        ports = executable.groups[0].program.inputs
+        with _blaming("compiler.input_sample_dir"):
+            given = open_sample_dir(folder, [port.outer for port in ports])
+        samples = [{port.spec.name: port.process(given[port.spec.name]) for port in ports}]
+    compared = 0
+    for group in executable.groups:
+        # For other shapes the same values are repeated, which keeps indices and masks valid.
+        specs = [port.spec for port in group.program.inputs]
+        fitted = [
+            {spec.name: np.resize(sample[spec.name], spec.shape) for spec in specs} for sample in samples
+        ]
+        compared += sum(check_variant(each, each.feeds_for(fitted), settings) for each in group.variants)
+    if compared:
+        events.note(
+            f"The instructions agree with the integer graph on {compared} tensor{'s' * (compared > 1)}."
+        )
+    else:
+        events.warn("compiler.check compared nothing: check_tensor_black_list covers every tensor.")
+
+
+def _metrics(executable: Executable, path: Path) -> dict[str, Any]:
+    variants = [
+        {
+            "shape_group": number,
+            "batch": variant.batch,
+            "latency_ms": variant.latency_ms,
+            "instructions": len(variant.schedule.instructions),
+            "arena_bytes": variant.schedule.sizes[Memory.ARENA],
+            "on_chip_bytes": variant.schedule.sizes[Memory.CHIP],
+            "constant_bytes": variant.schedule.sizes[Memory.WEIGHTS],
+            "ddr_traffic_bytes": sum(each.ddr_bytes for each in variant.schedule.work),
+        }
+        for number, group in enumerate(executable.groups)
+        for variant in group.variants
+    ]
+    program = {
+        "hardware": executable.hardware,
+        "latency_is": "an estimate",
+        "file_bytes": path.stat().st_size,
+    }
+    return {"latency_ms": variants[0]["latency_ms"], "program": program | {"variants": variants}}
