@@ -9,7 +9,6 @@ INERT: dict[str, str] = {
     "quant.ln_scale_data_type": "it is only passed on to Pulsar2, as our norms keep no scale tensor",
     "compiler.start_tensor_names": "it belongs in an entry of compiler.sub_configs",
     "compiler.end_tensor_names": "it belongs in an entry of compiler.sub_configs",
-    "compiler.emit_c": "qforge has no C generator yet",
     "custom_ops": "Axera has not published its form",
 }
 

@@ -7,8 +7,19 @@ from operator import add
 
 import numpy as np
 
-from qforge.lowering.primitives import Shape, Value, apply, cast, constant, emit, integer_type, view, where
-from qforge.quant.plan import Grid
+from qforge.lowering.primitives import (
+    Shape,
+    Value,
+    apply,
+    cast,
+    clamp,
+    constant,
+    emit,
+    integer_type,
+    view,
+    where,
+)
+from qforge.quant.plan import LARGEST_HALF, Grid
 
 _TOTAL_BITS = 61  # of int64, leaving room to round
 _MULTIPLIER_BITS = 31
@@ -103,6 +114,11 @@ def on_grid(result: Result, grid: Grid | None) -> Value:
     if result.grid is None:
         return _quantize(result, grid)
     return _requantize(Accumulator([Term.of(result)]), grid)
+
+
+def in_half(result: Result) -> Value:
+    """Rounded to FP16, saturating, and held in FP32."""
+    return cast(cast(clamp(real(result), -LARGEST_HALF, LARGEST_HALF), np.float16), np.float32)
 
 
 def on_common_grid(values: list[Value], output: Grid | None) -> list[Value]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig
 from qforge.errors import UserError
 from qforge.graph import TensorSpec, constant_of, name_of, npu_nodes, on_cpu, shape_of
-from qforge.lowering.fixed_point import Result, on_grid, real, reshaped
+from qforge.lowering.fixed_point import Result, in_half, on_grid, real, reshaped
 from qforge.lowering.host import host_inputs, host_model, host_output_spec
 from qforge.lowering.primitives import Value, constant, emit
 from qforge.lowering.processors import input_chain, output_chain
@@ -121,6 +121,8 @@ class _Lowering:
 
     def _store(self, tensor: ir.Value, result: Result, node: str) -> None:
         grid = self.plan.tensor_grid(name_of(tensor))
+        if name_of(tensor) in self.plan.half_tensors:
+            result = in_half(result)
         stored = on_grid(result, grid)
         if stored in self.onnx_names:  # the node changes nothing, but its output has a name of its own
             stored = emit("view", [stored], stored.shape, stored.dtype, stored.grid)

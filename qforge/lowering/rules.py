@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, shape_of
-from qforge.lowering.fixed_point import Result, real
+from qforge.lowering.fixed_point import Result, in_half, real
 from qforge.lowering.primitives import Shape, Value
 from qforge.quant.plan import Edge, Grid, QuantPlan
 
@@ -42,7 +42,9 @@ class Site:
         """An input as the plan has this node read it: codes if it is on a grid."""
         value = self.node.inputs[index]
         assert value is not None
-        return self.read(value, self.plan.edge_grid(Edge(name_of(self.node), index)))
+        edge = Edge(name_of(self.node), index)
+        found = self.read(value, self.plan.edge_grid(edge))
+        return in_half(found) if edge in self.plan.half_edges else found
 
     def has(self, index: int) -> bool:
         value = input_at(self.node, index)
@@ -58,7 +60,10 @@ class Site:
         """Like `site[index]`, but an accumulator if nothing has rounded the input."""
         value = self.node.inputs[index]
         assert value is not None
-        return self[index] if Edge(name_of(self.node), index) in self.plan.edges else self.unrounded(value)
+        edge = Edge(name_of(self.node), index)
+        return (
+            self[index] if edge in self.plan.edges or edge in self.plan.half_edges else self.unrounded(value)
+        )
 
     def constant(self, index: int, default: Any = None) -> Any:
         """An input that the rule has declared constant, as nested lists."""
