@@ -1,3 +1,5 @@
 # @package _global_
-# No vendor's limits: 2 to 16 bits, for research. Writes C unless compiler.emit_c=false.
+# No vendor's limits: 2 to 16 bits, for research and for C output.
 target_hardware: GENERIC
+compiler:
+  emit_c: true

@@ -192,6 +192,12 @@ def test_emit_c_is_the_default_on_the_generic_target_only(built, tmp_path, targe
     assert (tmp_path / "kws.h").exists() == written
 
 
+def test_other_batch_sizes_draw_a_warning(built, heard, tmp_path):
+    compiler = CompilerConfig(emit_c=True, static_batch_sizes=[1, 4])
+    write_c_if_asked(built.program, BuildConfig(compiler=compiler), tmp_path)
+    assert "only the shapes {'in/image:0': [1, 2, 6, 6]" in heard.warnings[0]
+
+
 def test_the_demo_matches_qforge_run_and_cross_compiles(tmp_path):
     from qforge import build, load_config
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from qforge import events
 from qforge.config.schema import BuildConfig
 from qforge.files import file_stems, replacing
 from qforge.lowering.primitives import Value
@@ -39,10 +40,15 @@ class _Call:
 
 def write_c_if_asked(program: Program, config: BuildConfig, folder: Path) -> None:
     """Where `compiler.emit_c` is not set, only the generic target gets C."""
-    asked, target = config.compiler.emit_c, config.target_hardware.upper()
-    if asked or (asked is None and target == "GENERIC"):
-        info = f"{config.model.name or Path(config.input).name} for {target}"
-        write_c(program, folder, Path(config.output_name).stem, info)
+    compiler, target = config.compiler, config.target_hardware.upper()
+    if not (target == "GENERIC" if compiler.emit_c is None else compiler.emit_c):
+        return
+    extra_shapes = any(processor.src_extra_shapes for processor in config.input_processors)
+    if extra_shapes or compiler.static_batch_sizes or compiler.max_dynamic_batch_size:
+        shapes = {port.outer.name: list(port.outer.shape) for port in program.inputs}
+        events.warn(f"The C code takes only the shapes {shapes}. Other shapes and batches are in the .qfx.")
+    info = f"{config.model.name or Path(config.input).name} for {target}"
+    write_c(program, folder, Path(config.output_name).stem, info)
 
 
 def write_c(program: Program, folder: Path, name: str = "model", model_info: str = "") -> None:

@@ -167,10 +167,11 @@ def _dot_products(
 
     def fill(target: Pointer, count: int, first: str, end: int, gather: Gather) -> None:
         with step.loops(count) as (i,):
-            if end > 1:  # past the end, the last one is repeated, so that a tile never reads stale memory
-                step.line(f"const ptrdiff_t source = lesser({first} + {i}, {end - 1});")
             step.line(f"{factor} *restrict row = {target} + {i} * {length};")
-            gather(Pointer("row", types.factor), "source" if end > 1 else "0")
+            if depth:
+                if end > 1:  # past the end, the last one is repeated, so that no tile reads stale memory
+                    step.line(f"const ptrdiff_t source = lesser({first} + {i}, {end - 1});")
+                gather(Pointer("row", types.factor), "source" if end > 1 else "0")
             if length > depth:
                 step.line(f"memset(row + {depth}, 0, {length - depth} * sizeof *row);")
 
