@@ -7,6 +7,8 @@ from pathlib import Path
 
 from qforge import events
 from qforge.cli.flags import Parser, parse_setting_flags
+from qforge.cli.inspect import inspect
+from qforge.cli.operators import op
 from qforge.cli.terminal import Terminal
 from qforge.config.loading import load_with_flags
 from qforge.config.schema import BuildConfig, HardwareType, PrecisionAnalysisMode
@@ -136,11 +138,13 @@ def _at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
-COMMANDS: dict[str, Callable[[list[str]], None]] = {
+COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "build": build,
     "check": check,
     "run": run,
+    "inspect": inspect,
     "init": init,
+    "op": op,
     "version": version,
     "--version": version,
 }

@@ -34,7 +34,12 @@ def parse_setting_flags(
 ) -> tuple[str | None, dict[str, Any]]:
     """The `--config` file, and the settings that were typed, as text under their dotted names."""
     parser = Parser(f"qforge {command}", description, usage="%(prog)s [--config FILE] [--SETTING VALUE ...]")
-    parser.add_argument("--config", metavar="FILE", help="A Pulsar2 config: JSON, YAML, TOML or prototxt.")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="A Pulsar2 config (JSON, YAML, TOML or prototxt) or a gxnpuc one; - for standard input.",
+    )
+    parser.add_argument("-m", "--meminfo", action="store_true", help="Short for --gx.memory_info.")
     for key, setting in walk(into_lists=False):
         if setting.is_section or setting.kind in (dict, Any):
             continue
@@ -51,4 +56,6 @@ def parse_setting_flags(
             options |= {"nargs": "?", "const": True}
         parser.add_argument(f"--{key}", default=argparse.SUPPRESS, help=about.replace("%", "%%"), **options)
     flags = vars(parser.parse(arguments))
+    if flags.pop("meminfo"):
+        flags["gx.memory_info"] = True
     return flags.pop("config"), flags

@@ -18,7 +18,7 @@ from qforge.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
-       qforge build|check|run|init|version ..."""
+       qforge build|check|run|inspect|init|op|version ..."""
 
 _EPILOG = """\
 examples:
@@ -32,10 +32,12 @@ groups:
 {groups}
 
 commands (each has its own --help):
-  build     build from a Pulsar2 config and flags; its help lists the keys
+  build     build from a Pulsar2 or gxnpuc config and flags; its help lists the keys
   check     validate a config, and a model against the target
   run       run a model on .bin files
+  inspect   print what a compiled model holds
   init      write a starter config for a model
+  op        check, generate or debug an Ascend operator
   version   print the version"""
 
 

@@ -1,7 +1,8 @@
-"""Reading a Pulsar2 config file, in any of its formats, into the settings that it sets."""
+"""Reading a Pulsar2 config file, in any of its formats, or a gxnpuc one, into the settings that it sets."""
 
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from qforge import events
 from qforge.config.conversion import Conversion, no_such_setting, raise_problems
 from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
 from qforge.config.formats.document import MAX_BYTES, Document, Malformed
+from qforge.config.gx_file import as_our_settings, is_gxnpuc_config
 from qforge.config.tree import Place, spell
 from qforge.errors import UserError
 
@@ -19,8 +21,9 @@ _PARSERS = {
     ".toml": toml_text.parse,
     **dict.fromkeys((".prototxt", ".pbtxt", ".textproto", ".txtpb"), prototxt.parse),
 }
-_RUNS_CODE: tuple[Place, ...] = (("plugins",), ("eval", "metric"))
+_RUNS_CODE: tuple[Place, ...] = (("plugins",), ("eval", "metric"), ("gx", "compiler"))
 _MOST_UNKNOWN_KEYS = 100
+_STANDARD_INPUT = Path("<stdin>")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class ConfigFile:
 
 
 def read_config_file(path: str | Path) -> ConfigFile:
-    path = Path(path)
+    """`-` stands for standard input, which holds JSON or YAML."""
+    path = _STANDARD_INPUT if str(path) == "-" else Path(path)
     document = _parse(path)
     conversion = Conversion()
     file = ConfigFile(path, _without_blanks(conversion.section(document.data)), document)
@@ -67,19 +71,29 @@ def value_at(data: Any, place: Place) -> Any:
     return data
 
 
-def _parse(path: Path) -> Document:
+def _read(path: Path) -> bytes:
     try:
+        if path is _STANDARD_INPUT:
+            return sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
         with path.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
+            return stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
+
+
+def _parse(path: Path) -> Document:
+    content = _read(path)
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a config file.")
     # Comments come in GBK and the like. An undecodable byte is an error only if it lands in a value.
     text = re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
     parse = _PARSERS.get(path.suffix.lower())
+    if path is _STANDARD_INPUT:
+        parse = lenient_json.parse if text.lstrip().startswith(("{", "//", "/*")) else yaml_text.parse
     try:
         document = (parse or lenient_json.parse)(text)
+        if isinstance(document.data, dict) and is_gxnpuc_config(document):
+            document = as_our_settings(document)
     except Malformed as error:
         hint = "" if parse else " It was read as JSON; other formats must end in .yaml, .toml or .prototxt."
         raise UserError(f"{path}:{error.line}: {error}{hint}") from None

@@ -1,0 +1,3 @@
+# @package _global_
+# NationalChip GX830X.
+target_hardware: APUS
