@@ -106,9 +106,7 @@ def _group(program: Program, quantized: Quantized, hardware: Hardware, settings:
     while (last := variants[-1]).batch * 2 <= compiler.max_dynamic_batch_size:
         doubled = variant(last.batch * 2)
         if doubled.latency_ms > 2 * last.latency_ms:
-            events.note(
-                f"The largest batch is {last.batch}: {doubled.batch} would be slower for each sample."
-            )
+            events.note(f"Batches stop at {last.batch}: {doubled.batch} would be slower for each sample.")
             break
         variants.append(doubled)
     return ShapeGroup(program, variants)

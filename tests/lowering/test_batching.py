@@ -9,7 +9,8 @@ from tests.lowering.test_agreement import LAYERS, OTHERS
 
 MODELS = LAYERS | OTHERS
 MODELS["scalars_and_constants"] = lambda: model_of(
-    "g (float s, int64[2] i) => (float[] y, float[] z) { g = Gather<axis=1>(c, i)  y = Add(g, s)  z = Identity(c) }",
+    "g (float s, int64[2] i) => (float[] y, float[] z) {"
+    "g = Gather<axis=1>(c, i)  y = Add(g, s)  z = Identity(c) }",
     c=(2, 3),
 )
 

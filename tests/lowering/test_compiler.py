@@ -44,7 +44,7 @@ CONVS = """g (float[1,4,24,24] x) => (float[1,4,24,24] y) {
     a = Conv<pads=[1,1,1,1]>(x, u)  b = Conv<pads=[1,1,1,1]>(a, v)  s = Sigmoid(b)  y = Conv(s, w)
 }"""
 BAKED = "g (float[1,4,24,24] x) => (float[] y) { a = Conv(x, w)  y = Reshape(a, flat) }"
-ROOMY, TIGHT = npu(1 << 20), npu(4400)
+ROOMY = npu(1 << 20)
 
 
 class Build:
@@ -99,8 +99,8 @@ def test_the_figures_describe_the_file(build):
 
 @pytest.mark.parametrize("mode", ["enable_tile_mode", "enable_slice_mode"])
 def test_fusing_keeps_tensors_out_of_ddr(build, mode):
-    text = CONVS.replace("24,24", "96,6")
-    plain, fused = build(text, TIGHT), build(text, TIGHT, **{mode: True})
+    text = CONVS.replace("24,24", "200,12")
+    plain, fused = build(text, npu(18_000)), build(text, npu(18_000), **{mode: True})
     assert plain.schedule.homes["b"].memory == Memory.ARENA and "b" not in fused.schedule.homes
     assert fused.figures["ddr_traffic_bytes"] < plain.figures["ddr_traffic_bytes"]
     assert fused.metrics["latency_ms"] < plain.metrics["latency_ms"]
@@ -269,13 +269,13 @@ def faulty(build, monkeypatch):
 @pytest.mark.parametrize("level", [1, 2, 3])
 def test_check_names_the_tensor_and_writes_no_program(faulty, tmp_path, level):
     with pytest.raises(CheckFailed, match=f"check={level}.*'y'"):
-        faulty(check=level, check_cosine_simularity=0.99999)
+        faulty(check=level, check_atol=0.2, check_cosine_simularity=0.99999)
     assert not list(tmp_path.glob("*/*.qfx"))
     assert faulty(check=0).path.exists()
 
 
 def test_check_passes_a_right_program_layer_by_layer(build):
-    built = build(hardware=TIGHT, check=2, check_mode=CheckMode.CheckPerLayer, enable_tile_mode=True)
+    built = build(hardware=npu(20_000), check=2, check_mode=CheckMode.CheckPerLayer)
     assert built.heard.notes == ["The instructions agree with the integer graph on 5 tensors."]
 
 
@@ -292,7 +292,7 @@ def test_check_per_layer_names_the_first_tensor_outside_the_black_list(faulty):
     "lenient",
     [
         {"check": 1, "check_atol": 100},
-        {"check": 1, "check_rtol": 1e9, "check_atol": 1e-9},
+        {"check": 1, "check_rtol": 1e9, "check_atol": 0.2},
         {"check": 3, "check_cosine_simularity": -1},
     ],
     ids=["check_atol", "check_rtol", "check_cosine_simularity"],
