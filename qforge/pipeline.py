@@ -14,7 +14,8 @@ from qforge.engine.network import Network
 from qforge.engine.verify import verify
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
-from qforge.lowering import lower
+from qforge.lowering.compiler import compile_model
+from qforge.lowering.reshaping import Quantized
 from qforge.models import resolve_model
 from qforge.output_folder import CONTEXT_FILE, files_in, staging
 from qforge.preflight import prepare
@@ -23,7 +24,6 @@ from qforge.report.console import ConsoleSink
 from qforge.report.findings import write_findings
 from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
-from qforge.runtime.program_file import save_program
 from qforge.saved_build import QDQ_FILE, QuantizedModel, refuse_overwriting_sources
 from qforge.targets import Handoff
 from qforge.targets.generic.c import write_c_if_asked
@@ -71,7 +71,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
         device = open_device(config.quant.device)
         config = resolve_model(config)
         prepared = prepare(config)
-        original = Network(prepared.model, device)
+        target, original = prepared.target, Network(prepared.model, device)
     with clock("data"):
         data = open_data(config, original, calibrates=prepared.quantized is None)
     with clock("verify"):
@@ -85,14 +85,15 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
         save_model(qdq, stage / QDQ_FILE)
     with clock("hand-off"):
         samples = data.few or [placeholder(network.model)]
-        prepared.target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage)
+        target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage)
     with clock("lower"):
-        program = lower(network.model, plan, config)
-        save_program(program, stage / f"{Path(config.output_name).stem}.qfx")
-        write_c_if_asked(program, config, stage / "c")
+        quantized = Quantized(config, original.model, network.model, plan, target.adapt)
+        compiled = compile_model(quantized, target.hardware, samples, stage)
+        write_c_if_asked(compiled.program, config, stage / "c")
     with clock("evaluate"):
-        scheme, metric = prepared.target.scheme, prepared.metric
-        assessment = Assessment(config, scheme, data, metric, original, network, plan, program)
-        metrics = write_findings(assessment, choices, stage)
+        scheme, metric = target.scheme, prepared.metric
+        assessment = Assessment(config, scheme, data, metric, original, network, plan, compiled.program)
+        metrics = write_findings(assessment, choices, stage) | compiled.metrics
+        write_json(metrics, stage / "metrics.json")
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics

@@ -12,9 +12,10 @@ from qforge.analysis.user_metric import UserMetric, load_metric
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.config.unused import warn_about_unused_settings
 from qforge.engine import ops
+from qforge.engine.custom_ops import load_with_custom_ops
 from qforge.errors import UserError
-from qforge.frontend import load_model
 from qforge.graph import TensorSpec, input_specs, name_of, npu_nodes
+from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
 from qforge.quant.annotate import state_links
 from qforge.quant.imported import import_qdq
@@ -51,12 +52,16 @@ def prepare(config: BuildConfig) -> Prepared:
         read_goal(config.quant.auto, target.scheme, has_judge=metric is not None)
     quantized, earlier = _load_quantized(config, target)
     warn_about_unused_settings(config, earlier)
-    model = quantized.original if quantized else target.adapt(load_model(config))
+    if quantized:
+        model = quantized.original
+        _refuse_foreign_types(config, quantized.plan, target.scheme)
+    else:
+        model = target.adapt(load_with_custom_ops(config, fenced=target.scheme.runs_custom_ops))
     _refuse_unsupported(config, model, target)
     _check_processors(config, model)
+    check_compiler_settings(config, model)
     if quantized:
         state_links(model.graph, config.quant.state_pairs)
-        _refuse_foreign_types(config, quantized.plan, target.scheme)
     else:
         annotation = place_types(model.graph, config.quant, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
@@ -74,6 +79,11 @@ def _load_quantized(config: BuildConfig, target: Target) -> tuple[QuantizedModel
 
 
 def _refuse_foreign_types(config: BuildConfig, plan: QuantPlan, scheme: Scheme) -> None:
+    if (plan.datapath, bool(plan.half_tensors)) != (scheme.datapath, scheme.computes_in_half):
+        raise UserError(
+            f"{config.input} was quantized for another arithmetic than that of {scheme.name}. "
+            "Give the float model, with model_type ONNX."
+        )
     for kind, offered, found in (
         ("activations", scheme.activation_bits, plan.groups),
         ("weights", scheme.weight_bits, plan.weights),

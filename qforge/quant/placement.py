@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.frontend.calls import inside_call
 from qforge.graph import has_weights, name_of, npu_nodes
 from qforge.quant.annotate import Annotation, annotate, state_links
 from qforge.quant.op_rules import NORMS, data_inputs, is_float
@@ -87,7 +88,8 @@ def _weight_types(
     """A layer that is asked for FP32 gets the float type that the chip has, if it has one."""
     types = {}
     for node, wanted in precision.items():
-        if not has_weights(node) or (scheme.computes_in_half and FP32 in (wanted.input, wanted.weight)):
+        asks_for_float = scheme.computes_in_half and FP32 in (wanted.input, wanted.weight)
+        if not has_weights(node) or inside_call(node) or asks_for_float:
             continue
         dtype = scheme.weight_type(node) if scheme.weight_type else wanted.weight
         if "weight" in wanted.pinned and str(dtype) != str(wanted.weight):

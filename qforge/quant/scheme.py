@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qforge.quant.plan import Datapath, IntType
+from qforge.quant.plan import Datapath, IntType, QuantPlan
 
 
 class Integers(Enum):
@@ -32,14 +32,16 @@ class Scheme:
     """A product of two activations needs both signed and symmetric, and attention stays so throughout."""
     float_ops: frozenset[str] | None = None
     """The op types that may be asked to run in FP32; None for all."""
-    latency_ms: Callable[[ir.Node, int, int], float] | None = None
-    """Estimates one node's time, given the bits of its inputs and of its weights."""
+    latency_ms: Callable[[ir.Model, QuantPlan], float] | None = field(default=None, compare=False)
+    """Estimates the time of one run."""
     integers: Integers = Integers.EVERYWHERE
     activation_type: IntType | None = None
     """The type of every activation, if the config has no say in it."""
     weight_type: Callable[[ir.Node], IntType | None] | None = None
     """Likewise for each layer's weights. Where it gives None, they stay float."""
     datapath: Datapath = field(default_factory=Datapath)
+    runs_custom_ops: bool = False
+    """A custom op is handed off whole, for the user's own kernel, so nothing inside it is quantized."""
 
     @property
     def computes_in_half(self) -> bool:

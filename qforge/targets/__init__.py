@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from qforge.config.schema import BuildConfig
 from qforge.errors import UserError, did_you_mean
+from qforge.targets.ascend.target import USUAL_SOCS, AscendTarget
 from qforge.targets.axera import AxeraTarget
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.generic import generic_target
@@ -16,6 +17,7 @@ __all__ = ["Handoff", "Limit", "Target", "longest_axis", "register_target", "sel
 _factories: dict[str, Callable[[BuildConfig], Target]] = {
     "GENERIC": generic_target,
     **dict.fromkeys(CHIPS, AxeraTarget),
+    **dict.fromkeys(USUAL_SOCS, AscendTarget),
     **dict.fromkeys(("GRUS", "LEO", "LEO_MPE", "APUS"), GxTarget),
 }
 

@@ -1,1 +1,1 @@
-"""Huawei Ascend."""
+"""Huawei Ascend, which is reached through its model converter, ATC."""
