@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qforge.config.schema import DataType, LayerConfig, QuantConfig
+from qforge.frontend import original_op_types
 from qforge.graph import FUSED_DOMAIN, name_of, npu_outputs
 from qforge.quant.annotate import Annotation, annotate
 from qforge.quant.op_rules import SHARES_GRID, data_inputs
@@ -126,13 +127,22 @@ class Choices:
         for node, wanted in types.items():
             if alike[node.op_type, wanted] == present[node.op_type]:
                 op_types[wanted].add(node.op_type)
-            elif node.domain != FUSED_DOMAIN or not node.inputs[0] or node.inputs[0].const_value is not None:
-                names[wanted].append(name_of(node))
+            elif _is_fused(node) and len(read := _activations_read(node)) == 1:
+                end = [name_of(node.outputs[0])]
+                by_tensors.append(LayerConfig(start_tensor_names=read, end_tensor_names=end, **vars(wanted)))
             else:
-                start, end = [name_of(node.inputs[0])], [name_of(node.outputs[0])]
-                by_tensors.append(LayerConfig(start_tensor_names=start, end_tensor_names=end, **vars(wanted)))
+                names[wanted].append(name_of(node))
         return [
             *(LayerConfig(op_types=sorted(chosen), **vars(wanted)) for wanted, chosen in op_types.items()),
             *(LayerConfig(layer_names=chosen, **vars(wanted)) for wanted, chosen in names.items()),
             *by_tensors,
         ]
+
+
+def _is_fused(node: ir.Node) -> bool:
+    """Whether the op is ours, as a LayerNormalization is where the model had it written out."""
+    return node.domain == FUSED_DOMAIN or node.op_type not in original_op_types(node)
+
+
+def _activations_read(node: ir.Node) -> list[str]:
+    return [name_of(value) for value in node.inputs if value and value.const_value is None]

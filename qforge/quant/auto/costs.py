@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,18 +10,12 @@ from qforge.quant.annotate import Annotation
 from qforge.quant.auto.choices import Widths
 from qforge.quant.op_rules import SHARES_GRID, data_inputs
 from qforge.quant.plan import Edge, QuantPlan
-from qforge.quant.scheme import Scheme
 from qforge.quant.sizes import weight_sizes
 
 _BYTE, _FLOAT_BITS = 8, 32
 
-
-class Spending(NamedTuple):
-    bit_operations: float
-    latency_ms: float
-    size_mb: float
-    wide_macs: float
-    """As a share of the model's MACs."""
+Spending = dict[str, float]
+"""`bit_operations`, `size_mb`, `wide_macs` as a share of all MACs, and `latency_ms` if it has a budget."""
 
 
 def macs(node: ir.Node) -> int:
@@ -44,41 +37,39 @@ def bit_operations(node: ir.Node, input_bits: int, weight_bits: int) -> float:
 
 
 class Accountant:
-    def __init__(self, model: ir.Model, scheme: Scheme, floor: Annotation) -> None:
-        self._model, self._floor = model, floor
-        self._latency: Callable[[ir.Node, int, int], float] = scheme.latency_ms or (lambda *_: 0.0)
+    def __init__(
+        self, model: ir.Model, floor: Annotation, latency_ms: Callable[[ir.Model, QuantPlan], float] | None
+    ) -> None:
+        self._model, self._floor, self._latency_ms = model, floor, latency_ms
         self._macs = max(1, sum(map(macs, npu_nodes(model.graph))))
 
     def of_option(self, node: ir.Node, widths: Widths) -> Spending:
-        """One node's part. It leaves out the nodes that only move data, whose types follow from the rest."""
+        """One node's part, but for latency, which only a whole plan has."""
         floor = self._floor
         groups = {floor.plan.edges.get(Edge(name_of(node), index), "") for index in data_inputs(node)}
         constants = {v for group in groups for v in floor.sources.get(group, ()) if v.const_value is not None}
         bits = sum(map(_elements, constants)) * widths.input
         bits += _elements(node.inputs[1]) * widths.weight if has_weights(node) else 0
-        return self._of_node(node, widths.input, widths.weight)._replace(size_mb=bits / _BYTE / 1e6)
+        return {
+            "bit_operations": bit_operations(node, widths.input, widths.weight),
+            "wide_macs": macs(node) * (widths.input > _BYTE) / self._macs,
+            "size_mb": bits / _BYTE / 1e6,
+        }
 
     def of_plan(self, plan: QuantPlan) -> Spending:
-        parts = []
+        operations, wide = 0.0, 0
         for node in npu_nodes(self._model.graph):
             grids = [plan.edge_grid(Edge(name_of(node), index)) for index in data_inputs(node)]
             layer = plan.weights.get(name_of(node))
-            fused = not macs(node) and not any(grids) and plan.tensor_grid(node.outputs[0].name or "")
-            if grids and not fused:
-                bits = max(grid.dtype.bits if grid else _FLOAT_BITS for grid in grids)
-                parts.append(self._of_node(node, bits, layer.dtype.bits if layer else _FLOAT_BITS))
-        total = Spending(
-            *(math.fsum(part[field] for part in parts) for field in range(len(Spending._fields)))
-        )
-        return total._replace(size_mb=weight_sizes(self._model, plan)["weight_bytes"] / 1e6)
-
-    def _of_node(self, node: ir.Node, input_bits: int, weight_bits: int) -> Spending:
-        return Spending(
-            bit_operations(node, input_bits, weight_bits),
-            self._latency(node, input_bits, weight_bits),
-            size_mb=0.0,
-            wide_macs=macs(node) / self._macs * (input_bits > _BYTE),
-        )
+            if any(grids) or macs(node):
+                bits = max((grid.dtype.bits if grid else _FLOAT_BITS for grid in grids), default=0)
+                operations += bit_operations(node, bits, layer.dtype.bits if layer else _FLOAT_BITS)
+                wide += macs(node) * (bits > _BYTE)
+        return {
+            "bit_operations": operations,
+            "wide_macs": wide / self._macs,
+            "size_mb": weight_sizes(self._model, plan)["weight_bytes"] / 1e6,
+        } | ({"latency_ms": self._latency_ms(self._model, plan)} if self._latency_ms else {})
 
 
 def _elements(value: ir.Value | None) -> int:

@@ -1,11 +1,12 @@
 """The mixes worth trying: within the budgets, each is the cheapest for its predicted noise."""
 
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 
 from qforge.quant.auto.choices import Choices, Mix
-from qforge.quant.auto.costs import Accountant, Spending
+from qforge.quant.auto.costs import Accountant, Spending, macs
 from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.knapsack import Limit, pick
 from qforge.quant.auto.sensitivity import Noise, noise_of
@@ -23,21 +24,25 @@ class Frontier:
         noise: Noise,
         budgets: Mapping[str, float],
     ) -> None:
-        """`budgets` are by field of `Spending`, and the narrowest mix keeps them."""
+        """`budgets` are by key of `Spending`, and the narrowest mix keeps them."""
         self._choices, self._drafts, self._accountant, self._budgets = choices, drafts, accountant, budgets
         self._options = [(node, widths) for node, options in choices.options.items() for widths in options]
         self._noise = np.array([noise_of(node, widths, noise) for node, widths in self._options])
         floors = choices.narrowest
-        extras = [
-            np.subtract(accountant.of_option(node, widths), accountant.of_option(node, floors[node]))
+        prices = [
+            (accountant.of_option(node, widths), accountant.of_option(node, floors[node]))
             for node, widths in self._options
         ]
-        self._extra = dict(zip(Spending._fields, np.maximum(extras, 0).T, strict=True))
-        cost = self._extra["latency_ms" if "latency_ms" in budgets else "bit_operations"]
+        self._extra = {
+            name: np.array([own[name] - low[name] for own, low in prices]) for name in prices[0][0]
+        }
+        spent = self._spent(floors)
+        self._room = {name: budget - spent[name] for name, budget in budgets.items()}
+        if "latency_ms" in budgets:
+            self._extra["latency_ms"] = self._extra_latency(spent["latency_ms"])
+        cost = self._extra.get("latency_ms", self._extra["bit_operations"])
         added_bits = np.array([sum(widths) - sum(floors[node]) for node, widths in self._options])
         self._cost = cost / (cost.max() or 1) + _TIE * added_bits
-        spent = accountant.of_plan(drafts.rough(floors))._asdict()
-        self._room = {name: budget - spent[name] for name, budget in budgets.items()}
 
     def noise(self, mix: Mix) -> float:
         return float(self._noise[[mix[node] == widths for node, widths in self._options]].sum())
@@ -53,7 +58,7 @@ class Frontier:
         return self._solve(self._cost, [(self._noise, allowed_noise)])
 
     def _solve(self, objective: np.ndarray, limits: list[Limit]) -> Mix | None:
-        """The options' prices do not quite add up to a plan's, so the room shrinks until the plan fits."""
+        """Prices leave out the nodes that only move data, so the room shrinks until the real plan fits."""
         counts = [len(options) for options in self._choices.options.values()]
         room, caution = dict(self._room), 1
         while True:
@@ -70,5 +75,23 @@ class Frontier:
     def _overspent(self, mix: Mix) -> dict[str, float]:
         if not self._budgets:
             return {}
-        spent = self._accountant.of_plan(self._drafts.rough(mix))._asdict()
+        spent = self._spent(mix)
         return {name: spent[name] - budget for name, budget in self._budgets.items() if spent[name] > budget}
+
+    def _spent(self, mix: Mix) -> Spending:
+        return self._accountant.of_plan(self._drafts.rough(mix))
+
+    def _extra_latency(self, narrowest_ms: float) -> np.ndarray:
+        """Bit-operations at two rates, as products and other ops run on different engines.
+
+        Each rate comes from the estimate for a plan with all the nodes of its kind widened.
+        """
+        operations, widest = self._extra["bit_operations"], self._choices.widest
+        multiplies = np.array([macs(node) > 0 for node, _ in self._options])
+        is_widest = np.array([widths == widest[node] for node, widths in self._options])
+        extra = np.zeros(len(operations))
+        for kind in (multiplies, ~multiplies):
+            if added := operations[kind & is_widest].sum():
+                mix = self._choices.narrowest | dict(compress(self._options, kind & is_widest))
+                extra[kind] = operations[kind] / added * max(self._spent(mix)["latency_ms"] - narrowest_ms, 0)
+        return extra

@@ -16,7 +16,7 @@ Scores = Mapping[str, float]
 class Goal:
     least: Scores
     budgets: Mapping[str, float]
-    """By field of `Spending`."""
+    """By key of `Spending`."""
     is_default: bool = False
 
     def met_by(self, scores: Scores) -> bool:
@@ -43,9 +43,8 @@ def read_goal(settings: AutoSettings, scheme: Scheme, has_judge: bool) -> Goal:
     return Goal({"sqnr_db": settings.default_sqnr_db}, {"wide_macs": settings.default_wide_macs}, True)
 
 
-def affordable_budgets(goal: Goal, narrowest: Spending) -> dict[str, float]:
-    """The default budget gives way to the user's own types; a budget that the user set is an error then."""
-    spent = narrowest._asdict()
+def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
+    """If the narrowest mix has `spent` more, the default budget gives way, and the user's is an error."""
     for name, budget in goal.budgets.items():
         if spent[name] > budget and not goal.is_default:
             raise UserError(

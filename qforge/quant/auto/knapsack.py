@@ -29,6 +29,6 @@ def pick(counts: Sequence[int], objective: np.ndarray, limits: Sequence[Limit]) 
         constraints=constraints,
         integrality=np.ones(len(owners)),
         bounds=Bounds(0, allowed.astype(float)),
-        options={"mip_rel_gap": _GAP},
+        options={"mip_rel_gap": _GAP, "presolve": False},  # undoing it can print to stdout
     )
     return None if result.x is None else np.flatnonzero(result.x > 0.5).tolist()

@@ -11,7 +11,7 @@ from qforge.config.schema import BuildConfig, LayerConfig
 from qforge.engine.network import Network
 from qforge.graph import Samples, name_of
 from qforge.quant.auto.choices import Choices, Mix
-from qforge.quant.auto.costs import Accountant
+from qforge.quant.auto.costs import Accountant, Spending
 from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.frontier import Frontier
 from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe, read_goal
@@ -38,7 +38,7 @@ class AutoResult:
 class _Trial:
     mix: Mix
     scores: Scores
-    spent: dict[str, float]
+    spent: Spending
 
 
 def choose_precision_mix(
@@ -69,7 +69,8 @@ class _Search:
         self._judge = judge if "metric" in self._goal.least else None
         self._choosing, self._judging = split(samples, settings.auto.holdout, bool(settings.state_pairs))
         self._choices = Choices(network.model.graph, settings, scheme)
-        self._accountant = Accountant(network.model, scheme, self._choices.floor)
+        latency = scheme.latency_ms if "latency_ms" in self._goal.budgets else None  # it compiles the model
+        self._accountant = Accountant(network.model, self._choices.floor, latency)
         self._drafts = Drafts(network, self._choices, self._choosing, settings, seed, work_folder)
         self._narrowest = self._accountant.of_plan(self._drafts.rough(self._choices.narrowest))
         self._budgets = affordable_budgets(self._goal, self._narrowest)
@@ -144,19 +145,15 @@ class _Search:
             if trial.mix == mix:
                 return trial
         plan = self._drafts.fitted(mix)
-        self._trials.append(trial := _Trial(mix, self._scores(plan), self._spent(plan)))
+        self._trials.append(trial := _Trial(mix, self._scores(plan), self._accountant.of_plan(plan)))
         events.scalar("auto/sqnr_db", trial.scores["sqnr_db"], len(self._trials))
         return trial
 
     def _scores(self, plan: QuantPlan) -> dict[str, float]:
         return asdict(self._holdout.fidelity(plan)) | ({"metric": self._judge(plan)} if self._judge else {})
 
-    def _spent(self, plan: QuantPlan) -> dict[str, float]:
-        spent = self._accountant.of_plan(plan)._asdict()
-        return {name: spent[name] for name in spent if name != "latency_ms" or self._scheme.latency_ms}
-
     def _report(self, chosen: _Trial, final: Scores, plan: QuantPlan) -> dict[str, Any]:
-        floors, spent = self._choices.narrowest, self._spent(plan)
+        floors, spent = self._choices.narrowest, self._accountant.of_plan(plan)
         noise = {node: noise_of(node, widths, self._noise) for node, widths in floors.items()}
         noisiest = sorted((node for node in noise if noise[node]), key=lambda node: -noise[node])
         return {
@@ -166,7 +163,7 @@ class _Search:
             "held_out": chosen.scores,
             "final": final,
             **spent,
-            "relative_cost": spent["bit_operations"] / (self._narrowest.bit_operations or 1),
+            "relative_cost": spent["bit_operations"] / (self._narrowest["bit_operations"] or 1),
             "widened_layers": sum(chosen.mix[node] != floors[node] for node in floors),
             "most_sensitive": {
                 name_of(node): {"sqnr_db": -10 * math.log10(noise[node])} for node in noisiest[:_SHOWN_NODES]

@@ -7,6 +7,7 @@ from qforge import events
 from qforge.config.schema import DataType, LayerConfig
 from qforge.errors import UserError
 from qforge.quant.auto.costs import macs
+from qforge.quant.plan import Edge
 from qforge.quant.sizes import weight_sizes
 from tests.graphs import GENERIC, calibrated, parse, random_samples
 from tests.quant.auto.mixes import (
@@ -118,8 +119,9 @@ def test_a_size_budget_counts_an_embedding_table():
 
 
 def test_a_latency_budget_holds_even_where_moving_data_takes_the_time():
-    def latency(node, input_bits, weight_bits):
-        return input_bits / 8 * (100 if node.op_type == "Transpose" else bool(macs(node)))
+    def latency(model, plan):
+        slow = {node.name: 100 if node.op_type == "Transpose" else bool(macs(node)) for node in model.graph}
+        return sum(ms * plan.edge_grid(Edge(name, 0)).dtype.bits / 8 for name, ms in slow.items() if ms)
 
     scheme = replace(AX650, latency_ms=latency)
     tight, ample = (auto(attention_block(), token_samples(), scheme, max_latency_ms=ms) for ms in (150, 210))
@@ -159,6 +161,19 @@ def test_a_fused_layer_is_selected_by_its_tensors(chain):
     assert entry in auto(*chain, sqnr_db=24).layer_configs
 
 
+def test_a_norm_that_the_model_had_written_out_is_not_selected_by_name():
+    text = """norms (float[8, 16] x) => (float[8, 16] y) {
+        mean = ReduceMean(x, last)  centred = Sub(x, mean)  squares = Pow(centred, two)
+        variance = ReduceMean(squares, last)  safe = Add(variance, epsilon)  spread = Sqrt(safe)
+        n = Div(centred, spread)  t = Tanh(n)  [kept] y = LayerNormalization(t, gain)
+    }"""
+    model = parse(text, last=np.array([-1]), two=2.0, epsilon=1e-5, gain=np.ones(16))
+    kept = LayerConfig(layer_name="kept", data_type=DataType.U8)
+    result = auto(model, random_samples(model), quant={"layer_configs": [kept]}, max_wide_macs=1)
+    by_tensors = LayerConfig(start_tensor_names=["x"], end_tensor_names=["n"], data_type=DataType.U16)
+    assert by_tensors in result.layer_configs
+
+
 def test_every_output_must_meet_the_goal_and_integer_ones_do_no_harm():
     text = """head (float[8, 16] x) => (float[8, 16] boxes, float[8, 16] scores, int64[8, 1] best) {
         [big] wide = Mul(x, hundred)  [squash] small = Sigmoid(x)  [join] both = Concat<axis=0>(wide, small)
@@ -175,7 +190,7 @@ def test_the_search_settings_take_effect(chain):
     assert auto(*chain, sqnr_db=30).report == usual
     assert auto(*chain, sqnr_db=30, holdout=0.5).report["held_out_samples"] == 2 * usual["held_out_samples"]
     assert len(auto(*chain, sqnr_db=30, tries=1).report["tries"]) == 3 < len(usual["tries"])
-    assert auto(*chain, sqnr_db=30, probes=1).report["most_sensitive"] != usual["most_sensitive"]
+    assert auto(*chain, sqnr_db=30, probes=96).report["most_sensitive"] != usual["most_sensitive"]
 
 
 @pytest.mark.parametrize(
