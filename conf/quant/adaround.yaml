@@ -12,5 +12,6 @@ enable_brecq: false
 enable_qdrop: false
 enable_lsq: false
 enable_auto: false
-finetune_epochs: 400
-finetune_batch_size: 8
+finetune_epochs: 200
+finetune_batch_size: 4
+finetune_block_size: 1

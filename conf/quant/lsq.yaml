@@ -12,5 +12,5 @@ enable_brecq: false
 enable_qdrop: false
 enable_lsq: true
 enable_auto: false
-finetune_epochs: 400
-finetune_batch_size: 8
+finetune_epochs: 200
+finetune_batch_size: 4

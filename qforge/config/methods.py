@@ -41,7 +41,12 @@ class SolverSettings:
     shrinkage: float = setting(
         1.0, "How far sampling noise is discounted when undoing earlier layers' errors.", minimum=0
     )
-    gain: float = setting(0.5, "Share of a layer's attenuation that is given back.", minimum=0, maximum=2)
+    restore_gain: float = setting(
+        0.5,
+        "Undoes the shrinking of least squares: 0.5 restores each channel's variance.",
+        minimum=0,
+        maximum=2,
+    )
     scale_candidates: int = setting(24, "Weight scales tried for each channel.", minimum=1)
     smallest_scale: float = setting(0.5, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
     largest_scale: float = setting(1.25, "The last of them.", minimum=1)
@@ -69,27 +74,31 @@ class EasyQuantSettings:
 
 @dataclass
 class FinetuneSettings:
-    rounding_rate: float = setting(100.0, "Rate of the rounding logits, times `finetune_lr`.", minimum=0)
-    weight_rate: float = setting(3.0, "LSQ: rate of the weights in codes, times `finetune_lr`.", minimum=0)
+    rounding_rate: float = setting(600.0, "Rate of the rounding logits, times `finetune_lr`.", minimum=0)
+    weight_rate: float = setting(10.0, "LSQ: rate of the weights in codes, times `finetune_lr`.", minimum=0)
     weight_scale_rate: float = setting(
-        1.0, "Rate of the weights' log-scales, times `finetune_lr`.", minimum=0
+        3.0, "Rate of the weights' log-scales, times `finetune_lr`.", minimum=0
     )
-    bias_rate: float = setting(1.0, "Rate of the biases in output spreads, times `finetune_lr`.", minimum=0)
+    bias_rate: float = setting(5.0, "Rate of the biases in output spreads, times `finetune_lr`.", minimum=0)
     step_rate: float = setting(2.0, "Rate of the activations' log-steps, times `finetune_lr`.", minimum=0)
     offset_rate: float = setting(1.0, "LSQ+: rate of the zero points in ranges; 0 is plain LSQ.", minimum=0)
-    regularization: float = setting(1.0, "Weight of the term that drives roundings to 0 or 1.", minimum=0)
+    regularization: float = setting(1.5, "Weight of the term that drives roundings to 0 or 1.", minimum=0)
     regularization_growth: float = setting(
-        1.0, "The factor by which that weight grows until the last step.", minimum=1
+        10.0, "The factor by which that weight grows until the last step.", minimum=1
     )
     leaning: float = setting(
-        1.0, "How far the weights start from their codes, towards their ideal.", minimum=0.01, maximum=1
+        0.1, "How far the weights start from their codes, towards their ideal.", minimum=0.01, maximum=1
     )
     relative_regularization: bool = setting(
-        True, "Measure that weight against the block's own rounding error; off, it is the papers' λ."
+        True, "Measure that weight in each weight's own curvature; off, it is the papers' λ."
     )
-    warmup: float = setting(0.2, "Share of the steps before that term starts.", minimum=0, maximum=1)
-    beta_start: float = setting(20.0, "Its exponent when it starts.", minimum=1)
+    warmup: float = setting(0.0, "Share of the steps before that term starts.", minimum=0, maximum=1)
+    beta_start: float = setting(4.0, "Its exponent when it starts.", minimum=1)
     beta_end: float = setting(2.0, "Its exponent at the last step.", minimum=1)
+    scarcity_slowdown: float = setting(
+        20.0, "Slows the weights of a layer that has few patches for each of its inputs.", minimum=0
+    )
+    pooled_weight: float = setting(5.0, "Extra weight on the error of each sample's mean.", minimum=0)
     drop_probability: float = setting(
         0.5, "QDrop: chance that an activation stays float.", minimum=0, maximum=1
     )

@@ -34,7 +34,8 @@ class EasyQuantWeights(LayerMethod):
         covariance = problem.statistics.input_covariance
         with_output = problem.weight @ covariance + problem.statistics.error_covariance
         scales = [
-            torch.maximum(current.scale * r, problem.least_scale) for r in _ratios(self.settings.easy_quant)
+            problem.snap(torch.maximum(current.scale * r, problem.least_scale))
+            for r in _ratios(self.settings.easy_quant)
         ]
         power = problem.collect((problem.weight * with_output).sum(2))
         undone = problem.collect((problem.weight * problem.statistics.error_covariance).sum(2))

@@ -17,7 +17,7 @@ from qforge.quant.layerwise.statistics import Accumulator, Statistics
 from qforge.quant.op_rules import sole_reader
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Stream, Streams
-from qforge.quant.weights import least_scale, settle_bias
+from qforge.quant.weights import least_scale, settle_bias, snap_scale
 
 _CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # of unfolded patches held at a time
 
@@ -49,7 +49,13 @@ class LayerFitter:
             torch.tensor(array, dtype=torch.float32, device=network.device)
             for array in (layer.codes, layer.scale, layer.zero_point, least)
         )
-        problem = LayerProblem(piece.name, layer.dtype, matrix, weight, bias, least_scales, statistics)
+
+        def snap(scales: Tensor) -> Tensor:
+            if not plan.datapath.snaps:
+                return scales
+            return scales.new_tensor(snap_scale(node, scales.cpu().numpy(), plan))
+
+        problem = LayerProblem(piece.name, layer.dtype, matrix, weight, bias, least_scales, statistics, snap)
         steps = matrix.from_weight(codes) - problem.spread(zero_point)[..., None]
         rounding = Rounding(steps, scale, zero_point, bias, ideal=weight)
         for method in self._methods:

@@ -39,6 +39,13 @@ class LayerProblem:
     least_scale: Tensor
     """Below these the bias would overflow."""
     statistics: Statistics
+    snap: Callable[[Tensor], Tensor] = torch.clone
+    """The nearest scales, at or above the given ones, that the hardware has."""
+
+    def towards(self, wanted: Tensor, current: Tensor) -> Tensor:
+        """For steps that are fixed: the hardware's scales next to `wanted`, where they beat `current`."""
+        snapped = self.snap(wanted)
+        return torch.where((snapped - wanted).abs() <= (current - wanted).abs(), snapped, current)
 
     def round(self, weight: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """The steps nearest to `weight`."""

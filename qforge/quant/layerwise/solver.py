@@ -51,13 +51,11 @@ class Solver(LayerMethod):
         for _ in range(constants.descent_sweeps if thorough else 0):
             steps = descend(steps, target / problem.spread(scale)[:, None], hessian, *bounds)
             scale = _refit(problem, steps, target, hessian, scale)
-        scale = (
-            scale
-            * _attenuation(problem, restored(steps) * problem.spread(scale)[..., None]) ** -constants.gain
-        )
-        return problem.with_corrected_bias(
-            Rounding(restored(steps), scale, zero_point, current.bias, restored(target))
-        )
+        steps, ideal = restored(steps), restored(target / problem.spread(scale)[:, None])
+        slope = _attenuation(problem, steps * problem.spread(scale)[..., None])
+        scale = problem.towards(scale * slope**-constants.restore_gain, scale)
+        ideal = ideal * problem.spread(scale)[..., None]
+        return problem.with_corrected_bias(Rounding(steps, scale, zero_point, current.bias, ideal))
 
     def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor]:
         """The inputs by rising variance (the last is rounded first), and H and its Cholesky factor so ordered."""
@@ -84,7 +82,9 @@ class Solver(LayerMethod):
         full = (torch.maximum(high, -low) if dtype.signed else high - low).clamp(min=1e-15) / dtype.qmax
         zero_point = torch.zeros_like(full) if dtype.signed else (-low / full).round()
         ratios = [1.0, *torch.linspace(constants.smallest_scale, constants.largest_scale, count - 1).tolist()]
-        return [(torch.maximum(full * ratio, problem.least_scale), zero_point) for ratio in ratios]
+        return [
+            (problem.snap(torch.maximum(full * ratio, problem.least_scale)), zero_point) for ratio in ratios
+        ]
 
 
 def _correction(covariance: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
@@ -130,7 +130,11 @@ def _rough_error(problem: LayerProblem, target: Tensor, hessian: Tensor, grid: _
 
 
 def _attenuation(problem: LayerProblem, weight: Tensor) -> Tensor:
-    """For each scale, the slope of the quantized output against the float one."""
+    """For each scale, the slope of the quantized output against the float one.
+
+    Least squares answers noise by shrinking, and a shrunken channel under-fires the Relu after it.
+    Dividing by the slope's square root gives the channel its variance back.
+    """
     statistics = problem.statistics
     with_output = problem.weight @ statistics.input_covariance + statistics.error_covariance
     error_share = problem.matrix.by_problem(statistics.error_variance) / problem.matrix.slices
@@ -143,4 +147,6 @@ def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor
     """The least-squares scale for fixed steps."""
     weighted = hessian @ steps
     fitted = problem.collect((weighted * target).sum(1)) / problem.collect((weighted * steps).sum(1))
-    return torch.where(fitted.isfinite() & (fitted > problem.least_scale), fitted, scale)
+    return torch.where(
+        fitted.isfinite() & (fitted > problem.least_scale), problem.towards(fitted, scale), scale
+    )

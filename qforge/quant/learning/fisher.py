@@ -6,17 +6,9 @@ import torch
 from torch import Tensor
 
 from qforge.engine.network import Network, Tensors, Watch
-from qforge.graph import Samples, channel_axis, has_weights
+from qforge.graph import Samples
+from qforge.quant.learning.objective import channel_dimension
 from qforge.quant.op_rules import is_float
-
-
-def channel_dimension(network: Network, name: str) -> int:
-    """Counting the sample axis. The last layer before the tensor tells images from sequences."""
-    node = network.activations[name].producer()
-    while node is not None and not has_weights(node):
-        node = next(iter(node.predecessors()), None)
-    rank = len(network.activations[name].shape or ())
-    return 2 if rank > 1 and node is not None and channel_axis(node) == 1 else rank
 
 
 def channel_importance(network: Network, samples: Samples, names: Collection[str]) -> Tensors:

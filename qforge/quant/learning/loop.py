@@ -1,7 +1,7 @@
 """Trains one block to reproduce its float output, and keeps the result only if it is better."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 import torch
@@ -15,7 +15,7 @@ from qforge.engine.network import Hooks, Tensors
 from qforge.graph import channel_axis, name_of
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.learning.fisher import channel_dimension
+from qforge.quant.learning.objective import Objective
 from qforge.quant.learning.parameters import LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
 from qforge.quant.learning.stiffness import set_stiffness
@@ -54,7 +54,9 @@ class BlockLearner:
         self._training = training
         self._network = streams.network
         self._outputs = [name for name in task.block.outputs if is_float(self._network.activations[name])]
-        self._channels = {name: channel_dimension(self._network, name) for name in self._outputs}
+        self._objective = Objective(
+            self._network, self._outputs, task.importance, settings.finetune.pooled_weight
+        )
 
     def learn(self, recipe: Recipe) -> None:
         name, plan = self._task.block.name, self._streams.plan
@@ -148,25 +150,11 @@ class BlockLearner:
             )
 
         if recipe.weights is RoundingLayer and constants.relative_regularization:
-            set_stiffness(model, [batch_for(step % len(order)) for step in range(_PROBES)], self._channels)
+            set_stiffness(model, [batch_for(step % len(order)) for step in range(_PROBES)], self._objective)
         return Training(
             model, recipe, self._settings,
-            free_groups=task.free_groups, error=self._error, batch_for=batch_for,
+            free_groups=task.free_groups, samples=self._training, error=self._objective, batch_for=batch_for,
         )  # fmt: skip
-
-    def _error(self, outputs: Tensors, targets: Tensors) -> Tensor:
-        """The papers' reduction: summed over channels, averaged over everything else."""
-        total = torch.zeros((), device=self._network.device)
-        for name, target in targets.items():
-            output = outputs[name]
-            if (importance := self._task.importance.get(name)) is not None:
-                error = ((output - target).square() * importance).mean()
-            else:
-                error = torch.nn.functional.mse_loss(output, target)
-            if pooled := self._settings.solver.pooled_weight * (target.ndim > 4):
-                error = error + pooled * (output.mean((-1, -2)) - target.mean((-1, -2))).square().mean()
-            total = total + error * target.shape[self._channels[name]]
-        return total
 
     def _run(self, hooks: Hooks, rows: slice) -> Tensors:
         block = self._task.block
@@ -179,7 +167,7 @@ class BlockLearner:
         hooks = FakeQuantized(self._network, plan)
         return self._streams.retrying(
             lambda: sum(
-                self._error(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
+                self._objective(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
                 * (rows.stop - rows.start)
                 for rows in self._streams.batches(first_row)
             )
@@ -190,7 +178,7 @@ class BlockLearner:
         if _diverged(model):
             raise FloatingPointError
         plan = model.plan
-        learned = QuantPlan(dict(plan.groups), plan.tensors, plan.edges, dict(plan.weights))
+        learned = replace(plan, groups=dict(plan.groups), weights=dict(plan.weights))
         learned.groups.update({group: grid.result() for group, grid in model.grids.items()})
         for node, layer in model.layers.items():
             learned.weights[name_of(node)] = settle_bias(node, layer.result(), learned, self._settings)

@@ -7,28 +7,26 @@ line between the two codes: a weaker term leaves the weight undecided, a stronge
 import torch
 from torch import Tensor
 
+from qforge.engine.fake_quant import STRETCH
+from qforge.quant.learning.objective import Objective
 from qforge.quant.learning.parameters import RoundingLayer
 from qforge.quant.learning.training import Batch, BlockModel
 
 
-def set_stiffness(model: BlockModel, batches: list[Batch], channels: dict[str, int]) -> None:
+def set_stiffness(model: BlockModel, batches: list[Batch], objective: Objective) -> None:
     """H is the mean squared gradient of random directions in the block's outputs."""
     layers = [layer for layer in model.layers.values() if isinstance(layer, RoundingLayer)]
     latents = [layer.latent.requires_grad_() for layer in layers]
     totals = [torch.zeros_like(latent) for latent in latents]
     for batch in batches:
-        probe = sum(
-            (output * torch.randn_like(output)).sum()
-            * (2 * output.shape[channels[name]] / output.numel()) ** 0.5
-            for name, output in model(batch).items()
-        )
+        probe = objective.probe(model(batch))
         for total, gradient in zip(
             totals, torch.autograd.grad(probe, latents, materialize_grads=True), strict=True
         ):
             total.addcmul_(gradient, gradient)
     for layer, total in zip(layers, totals, strict=True):
-        sigmoid = layer.latent.detach().requires_grad_(False).sigmoid()
-        layer.stiffness = _smoothed(total / (1.2 * sigmoid * (1 - sigmoid)).square()) / (8 * len(batches))
+        sigmoid = layer.latent.requires_grad_(False).sigmoid()
+        layer.stiffness = _smoothed(total / (STRETCH * sigmoid * (1 - sigmoid)).square()) / (8 * len(batches))
 
 
 def _smoothed(curvature: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -13,7 +14,8 @@ from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.network import Network, Tensors
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.learning.parameters import Annealing, FreeLayer, LearnedGrid, LearnedLayer, RoundingLayer
+from qforge.quant.layerwise.matrix import LayerMatrix
+from qforge.quant.learning.parameters import Annealing, LearnedGrid, LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
 from qforge.quant.plan import QuantPlan
 
@@ -77,6 +79,7 @@ class Training:
         settings: QuantConfig,
         *,
         free_groups: set[str],
+        samples: int,
         error: Callable[[Tensors, Tensors], Tensor],
         batch_for: Callable[[int], Batch],
     ) -> None:
@@ -89,18 +92,12 @@ class Training:
         self._position = torch.zeros(1, dtype=torch.long, device=device)
         self.losses = torch.zeros(settings.finetune_epochs, device=device)
 
-        groups = [
-            group
-            for group in _parameter_groups(model, recipe, settings, free_groups)
-            if group[0] and group[1]
-        ]
-        self._rates = [(torch.tensor(rate, device=device), rate, decays) for _, rate, decays in groups]
-        self._parameters = [
-            parameter.requires_grad_() for parameters, _, _ in groups for parameter in parameters
-        ]
+        self._groups = _parameter_groups(model, recipe, settings, free_groups, samples)
+        self._rates = [torch.tensor(group.peak_rate, device=device) for group in self._groups]
+        self._parameters = [tensor.requires_grad_() for group in self._groups for tensor in group.tensors]
         self._initial = [parameter.detach().clone() for parameter in self._parameters]
         self._optimizer = torch.optim.Adam(
-            [{"params": group[0], "lr": rate[0]} for group, rate in zip(groups, self._rates, strict=True)]
+            [{"params": g.tensors, "lr": rate} for g, rate in zip(self._groups, self._rates, strict=True)]
             or [{"params": []}],
             eps=1e-16,  # a gradient for one weight in millions is tiny, whatever the loss is worth
             fused=True,
@@ -126,8 +123,8 @@ class Training:
         rise, decay, beta, strength = self._schedule.index_select(0, self._position)[0]
         self.model.annealing.beta.copy_(beta)
         self.model.annealing.strength.copy_(strength)
-        for rate, peak, decays in self._rates:
-            torch.mul(decay if decays else rise, peak, out=rate)
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            torch.mul(decay if group.decays else rise, group.peak_rate, out=rate)
         self._optimizer.zero_grad()
         loss = self._error(self.model(self._batch), self._batch.targets)
         loss.backward()
@@ -173,23 +170,32 @@ def _schedule(settings: QuantConfig) -> Tensor:
     )
 
 
+class _Group(NamedTuple):
+    tensors: list[Tensor]
+    peak_rate: float
+    decays: bool = True
+
+
 def _parameter_groups(
-    model: BlockModel, recipe: Recipe, settings: QuantConfig, free_groups: set[str]
-) -> list[tuple[list[Tensor], float, bool]]:
-    """Each kind of parameter, its peak rate, and whether that decays."""
+    model: BlockModel, recipe: Recipe, settings: QuantConfig, free_groups: set[str], samples: int
+) -> list[_Group]:
     constants, layers = settings.finetune, model.layers.values()
-    grids = {
-        group: grid for group, grid in model.grids.items() if recipe.learns_steps and group in free_groups
-    }
-    asymmetric = [grid for group, grid in grids.items() if not model.plan.groups[group].dtype.signed]
-    weight_rate = {RoundingLayer: constants.rounding_rate, FreeLayer: constants.weight_rate}.get(
-        recipe.weights, 0
-    )
-    groups = [
-        ([layer.latent for layer in layers], weight_rate, recipe.weights is not RoundingLayer),
-        ([layer.log_gain for layer in layers], constants.weight_scale_rate, True),
-        ([layer.bias_shift for layer in layers], constants.bias_rate, True),
-        ([grid.log_gain for grid in grids.values()], constants.step_rate, True),
-        ([grid.offset for grid in asymmetric], constants.offset_rate * recipe.learns_offsets, True),
-    ]
-    return [(parameters, rate * settings.finetune_lr, decays) for parameters, rate, decays in groups]
+    groups = [_Group([layer.bias_shift for layer in layers], constants.bias_rate)]
+    for node, layer in model.layers.items():
+        # With few patches for each input, quick weights only learn the samples by heart.
+        matrix = LayerMatrix(node)
+        caution = 1 + constants.scarcity_slowdown * matrix.inputs / (matrix.positions * samples)
+        if isinstance(layer, RoundingLayer):  # at a falling rate, the last roundings would stay undecided
+            groups.append(_Group([layer.latent], constants.rounding_rate / caution, decays=False))
+        else:
+            groups.append(_Group([layer.latent], constants.weight_rate / caution))
+
+    grids = {name: grid for name, grid in model.grids.items() if recipe.learns_steps and name in free_groups}
+    if not model.plan.datapath.snaps:  # or the hardware would not have the scales that were learned
+        groups.append(_Group([layer.log_gain for layer in layers], constants.weight_scale_rate))
+        groups.append(_Group([grid.log_gain for grid in grids.values()], constants.step_rate))
+    if recipe.learns_offsets:
+        offsets = [grid.offset for name, grid in grids.items() if not model.plan.groups[name].dtype.signed]
+        groups.append(_Group(offsets, constants.offset_rate))
+    scaled = (group._replace(peak_rate=group.peak_rate * settings.finetune_lr) for group in groups)
+    return [group for group in scaled if group.tensors and group.peak_rate]

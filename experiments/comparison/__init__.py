@@ -1,0 +1,1 @@
+"""Accuracy against time, for qforge and its peers, on ImageNet classifiers."""

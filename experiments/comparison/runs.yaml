@@ -1,0 +1,36 @@
+# model: [method, ...]. A method is qforge's command line, or `peer=NAME` with the same width keys.
+resnet18:
+  - peer=onnxruntime
+  - peer=quark
+  - quant=minmax target=ax650
+  - quant=solve target=ax650
+  - quant=easyquant target=ax650
+  - peer=onnxruntime quant.weight_bits=4
+  - quant=minmax target=ax650 quant.weight_bits=4
+  - quant=adaround target=ax650 quant.weight_bits=4 quant.init=nearest
+  - quant=adaround target=ax650 quant.weight_bits=4
+  - quant=solve target=generic quant.weight_bits=4
+  - quant=adaround target=generic quant.weight_bits=4
+  - quant=brecq target=generic quant.weight_bits=4
+  - quant=qdrop target=generic quant.weight_bits=4
+  - quant=lsq target=generic quant.weight_bits=4
+  - quant=solve target=generic quant.weight_bits=4 quant.activation_bits=4
+  - quant=qdrop target=generic quant.weight_bits=4 quant.activation_bits=4
+  - quant=solve target=ax650 calibration.size=100
+  - quant=solve target=ax650 calibration.size=1000
+resnet18_dynamo:
+  - quant=minmax target=ax650
+resnet50:
+  - quant=solve target=ax650
+efficientnet_lite0:
+  - peer=onnxruntime
+  - peer=quark
+  - quant=minmax target=ax650
+  - quant=solve target=ax650
+  - quant=solve target=generic quant.weight_bits=4
+  - quant=adaround target=generic quant.weight_bits=4
+  - quant=brecq target=generic quant.weight_bits=4
+  - quant=qdrop target=generic quant.weight_bits=4
+  - quant=lsq target=generic quant.weight_bits=4
+  - quant=solve target=generic quant.weight_bits=4 quant.activation_bits=4
+  - quant=qdrop target=generic quant.weight_bits=4 quant.activation_bits=4
