@@ -18,7 +18,7 @@ from tests.lowering.test_backend_cases import EXCEPTIONS, FUSED, REWRITTEN, UNCH
 from tests.lowering.test_processors import LIMITED_RGB
 from tests.targets.generic.compiled import FASTEST, SANITIZED, STRICT, assert_same_as_simulator
 
-QUICKEST = [*STRICT, "-O1"]
+USUAL = [*STRICT, "-O2"]
 slow = pytest.mark.slow
 
 
@@ -35,7 +35,7 @@ def lowered(graphs, types):
     ("types", "flags"),
     [
         pytest.param((U8, S8), SANITIZED, id="8-bit-sanitized"),
-        pytest.param((U16, S16), QUICKEST, id="16-bit"),
+        pytest.param((U16, S16), USUAL, id="16-bit"),
         pytest.param((), FASTEST, id="float-fastest"),
         pytest.param((S8, U8), FASTEST, id="signed-fastest", marks=slow),
         pytest.param((U4, S4), SANITIZED, id="4-bit-sanitized", marks=slow),

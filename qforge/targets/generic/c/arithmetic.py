@@ -60,7 +60,7 @@ def convert(step: Step, x: Scalar, dtype: DTypeLike) -> Scalar:
         return Scalar(f"half_value(half_bits((double){x}))", dtype)
     if x.dtype.kind != "f" or dtype.kind == "f":
         return Scalar(f"({variable_type(dtype)}){x}", dtype)
-    limits, name = np.iinfo(dtype), variable_type(dtype)
+    limits, name = np.iinfo(dtype.name), variable_type(dtype)
     low, end = number(limits.min, x.dtype), number(limits.max + 1, x.dtype)  # powers of two, so exact
     least, most = number(limits.min, dtype), number(limits.max, dtype)
     body = f"a >= {end} ? ({name}){most} : a >= {low} ? ({name})a : a < 0 ? ({name}){least} : 0"
