@@ -26,7 +26,7 @@ def check_variant(variant: Variant, feeds: Sample, settings: Settings) -> int:
     def record(instruction: Instruction, written: np.ndarray) -> None:
         if instruction.origin is not None and (name := program.ops[instruction.op].output) in seen:
             place = zip(instruction.origin, written.shape, strict=True)
-            seen[name][*(slice(start, start + size) for start, size in place), ...] = written
+            seen[name][tuple(slice(start, start + size) for start, size in place)] = written
 
     results = variant.machine.compute([tensor for _, tensor, _ in outputs], inputs, record)
     for checked, actual in ((layers, seen), (outputs, results)):

@@ -121,8 +121,8 @@ def _batched_as_written(program: Program, batch: int, quantized: Quantized) -> P
         for one, many in zip(program.outputs, wider.outputs, strict=True):
             if many.spec != with_batch(one.spec, batch):
                 raise UserError(
-                    f"the output {one.spec.name!r} goes from {list(one.spec.shape)} to {list(many.spec.shape)}. "
-                    "A Reshape may have the batch size built in."
+                    f"the output {one.spec.name!r} goes from {list(one.spec.shape)} to "
+                    f"{list(many.spec.shape)}. A Reshape may have the batch size built in."
                 )
     return wider
 

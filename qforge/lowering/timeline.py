@@ -17,7 +17,7 @@ class Timeline:
         awaited: dict[str, list[int]] = defaultdict(list)
         for each in schedule.instructions:
             if isinstance(each, Sync):
-                awaited[each.engine].append(issued[each.on][each.count - 1])
+                awaited[each.engine].append(issued[each.on][each.finished - 1])
             else:
                 self._predecessors.append(issued[each.engine][-1:] + awaited.pop(each.engine, []))
                 issued[each.engine].append(len(self._predecessors) - 1)

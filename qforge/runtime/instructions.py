@@ -77,11 +77,11 @@ class Instruction(NamedTuple):
 
 
 class Sync(NamedTuple):
-    """Holds `engine` until the engine `on` has finished `count` instructions, not counting syncs."""
+    """Holds `engine` until the engine `on` has `finished` so many instructions, not counting syncs."""
 
     engine: str
     on: str
-    count: int
+    finished: int
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _disassembly(variant: Variant) -> Iterator[str]:
     issued: Counter[str] = Counter()
     for each in variant.schedule.instructions:
         if isinstance(each, Sync):
-            yield f"  {each.engine:<9}{'':>6}  sync {each.on} {each.count}"
+            yield f"  {each.engine:<9}{'':>6}  sync {each.on} {each.finished}"
             continue
         issued[each.engine] += 1
         attributes = "".join(f" {key}={value}" for key, value in each.attributes.items())

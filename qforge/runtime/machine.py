@@ -96,7 +96,7 @@ def _interleaved(instructions: list[Instruction | Sync], laggard: str) -> Iterat
         ready = [
             queue[0]
             for queue in queues.values()
-            if queue and not (isinstance(head := queue[0][1], Sync) and finished[head.on] < head.count)
+            if queue and not (isinstance(head := queue[0][1], Sync) and finished[head.on] < head.finished)
         ]
         if not ready:
             waiting = ", ".join(engine for engine, queue in queues.items() if queue)

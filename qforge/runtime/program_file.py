@@ -22,13 +22,6 @@ _HEADER = struct.Struct("<8sQ32s")
 _VENDOR_OP_TYPE = b"\x22\x08neu mode"  # as the op_type field of an ONNX node
 
 
-def save_program(program: Program, path: Path) -> None:
-    """Until the pipeline calls compile_model."""
-    from qforge.lowering.qdq import for_nominal_npu
-
-    save_executable(for_nominal_npu(program), path)
-
-
 def save_executable(executable: Executable, path: Path) -> None:
     archive = safetensors.numpy.save(encode(executable))
     with replacing(path) as partial, partial.open("wb") as file:

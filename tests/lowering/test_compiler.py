@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from qforge import events
@@ -25,6 +26,7 @@ from qforge.config.schema import (
     Shape,
 )
 from qforge.errors import CheckFailed, UserError
+from qforge.export.qdq import to_qdq
 from qforge.frontend import load_model
 from qforge.graph import move_to_cpu
 from qforge.lowering.compiler import check_compiler_settings, compile_model
@@ -52,7 +54,7 @@ class Build:
         self, folder, text=CONVS, hardware=ROOMY, processor=None, weights=S8, equalize=None, **compiler
     ):
         folder.mkdir(exist_ok=True)
-        proto = proto_of(text, u=(4, 4, 3, 3), v=(4, 4, 3, 3), w=(4, 4, 1, 1), flat=[1, -1])
+        proto = proto_of(text, u=(4, 4, 3, 3), v=(4, 4, 3, 3), w=(4, 4, 1, 1), r=(1, 4, 4), flat=[1, -1])
         onnx.save(proto, folder / "model.onnx")
         self.config = BuildConfig(input=str(folder / "model.onnx"), compiler=CompilerConfig(**compiler))
         self.config.input_processors = [processor] if processor else []
@@ -231,6 +233,25 @@ def test_extra_shapes_share_the_plan_and_the_weights(build, tmp_path, weights):
     assert (tmp_path / "out/y.bin").read_bytes() == small.tobytes()
     with pytest.raises(UserError, match=r"--group_index 3.*\[0, 1, 2\]"):
         run_files(model=built.path, input_dir=tmp_path, output_dir=tmp_path / "out", group_index=3)
+
+
+def test_an_extra_shape_with_another_graph_is_refused(build):
+    text = "g (float[2,1,4] x) => (float[] y) { y = RNN<hidden_size=4>(x, r, r) }"
+    with pytest.raises(
+        UserError, match=r"src_extra_shapes \{'x': \[3, 1, 4\]\}: the optimized graph differs"
+    ):
+        build(text, processor=InputProcessor(src_extra_shapes=[Shape([3, 1, 4])]))
+
+
+def test_an_imported_model_takes_extra_shapes(build, tmp_path):
+    built = build()
+    ir.save(to_qdq(built.model, built.plan), tmp_path / "qdq.onnx")
+    config = replace(built.config, input=str(tmp_path / "qdq.onnx"), model_type=ModelType.QuantONNX)
+    small = Quantized(config, built.model, built.model, built.plan, lambda m: m).lower_at(
+        {"x": (1, 4, 12, 10)}
+    )
+    corner = run(small, {"x": built.sample["x"][:, :, :12, :10]})["y"]
+    np.testing.assert_array_equal(corner[..., :10, :8], run(built.program, built.sample)["y"][..., :10, :8])
 
 
 def test_what_cannot_be_compiled_again_is_refused_early(build):

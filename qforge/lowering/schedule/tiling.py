@@ -68,7 +68,7 @@ class _Cut(NamedTuple):
     """The axes along which each slot's content changes."""
     order: list[int]
     """The axes from the outermost loop to the innermost."""
-    count: int
+    tile_count: int
     seconds: float
 
 
@@ -125,7 +125,7 @@ class Tiler:
                 if smaller > block and step % block == 0:
                     smaller = -(-smaller // block) * block
                 finer = self._judge((*cut.steps[:axis], smaller, *cut.steps[axis + 1 :]), cut, axis)
-                if finer.count <= MOST_TILES:
+                if finer.tile_count <= MOST_TILES:
                     yield finer
 
     def _judge(self, steps: Shape, coarser: _Cut | None, axis: int) -> _Cut:
@@ -211,7 +211,7 @@ class Tiler:
     def _copies(self, cut: _Cut, slot: Slot) -> int:
         if self._buffering is not Buffering.PIPELINED or (slot.loaded and cut.axes.get(slot) == frozenset()):
             return 1
-        return min(cut.count, self._cores + (slot.loaded or slot.tensor == self._result))
+        return min(cut.tile_count, self._cores + (slot.loaded or slot.tensor == self._result))
 
     def _bytes(self, cut: _Cut, sizes: dict[Slot, int]) -> int:
         return sum(aligned(size) * self._copies(cut, slot) for slot, size in sizes.items())
