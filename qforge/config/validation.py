@@ -21,6 +21,7 @@ NPU_MODES = {
     **dict.fromkeys(("M57", "AX637"), ("NPU1",)),
     "AX8860": ("NPU1", "NPU2", "NPU4"),
 }
+_TARGET_SECTIONS = {"ascend": ("ASCEND",), "gx": ("GRUS", "LEO", "APUS")}
 
 
 def validate(config: BuildConfig) -> BuildConfig:
@@ -31,6 +32,7 @@ def validate(config: BuildConfig) -> BuildConfig:
     config = checked(to_data(config))
     warn_about_inert_settings(config)
     _warn_about_repeated_entries(config)
+    _warn_about_other_targets(config)
     return config
 
 
@@ -178,3 +180,10 @@ def _warn_about_repeated_entries(config: BuildConfig) -> None:
         for name, count in Counter(entry.tensor_name for entry in entries).items():
             if count > 1:
                 events.warn(f"{spell(place)} has {count} entries for {name!r}; only the last is used.")
+
+
+def _warn_about_other_targets(config: BuildConfig) -> None:
+    for section, families in _TARGET_SECTIONS.items():
+        is_set = getattr(config, section) != getattr(BuildConfig(), section)
+        if is_set and not config.target_hardware.startswith(families):
+            events.warn(f"{section}.* has no effect, as the target is {config.target_hardware}.")

@@ -45,12 +45,17 @@ class GraphBuilder:
         """An initializer. Equal arrays of one type are stored once, under the first one's name."""
         key = (array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest())
         if key not in self._constants:
-            tensor = ir.Tensor(array, name=self.unique(name))
-            self._constants[key] = ir.Value(
-                name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
-            )
-            self.graph.register_initializer(self._constants[key])
+            self._constants[key] = self.own_constant(name, array)
         return self._constants[key]
+
+    def own_constant(self, name: str, array: np.ndarray) -> ir.Value:
+        """An initializer that nothing else will share."""
+        tensor = ir.Tensor(array, name=self.unique(name))
+        value = ir.Value(
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+        )
+        self.graph.register_initializer(value)
+        return value
 
     def add(
         self,

@@ -8,17 +8,23 @@ from qforge.targets.ascend.target import USUAL_SOCS, AscendTarget
 from qforge.targets.axera import AxeraTarget
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.generic import generic_target
-from qforge.targets.gx import GxTarget
 from qforge.targets.limits import Limit, longest_axis
 from qforge.targets.target import Handoff, Target
 
 __all__ = ["Handoff", "Limit", "Target", "longest_axis", "register_target", "select_target", "target_names"]
 
+
+def _gx_target(config: BuildConfig) -> Target:
+    from qforge.targets.gx import GxTarget  # other builds need not load TensorFlow's protos
+
+    return GxTarget(config)
+
+
 _factories: dict[str, Callable[[BuildConfig], Target]] = {
     "GENERIC": generic_target,
     **dict.fromkeys(CHIPS, AxeraTarget),
     **dict.fromkeys(USUAL_SOCS, AscendTarget),
-    **dict.fromkeys(("GRUS", "LEO", "LEO_MPE", "APUS"), GxTarget),
+    **dict.fromkeys(("GRUS", "LEO", "LEO_MPE", "APUS"), _gx_target),
 }
 
 

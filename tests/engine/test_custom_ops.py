@@ -69,7 +69,7 @@ def test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole(custom):
     )
     simulated = custom.run(out / "compiled.qfx")["y"]
     assert sqnr(by_hand(custom.samples), simulated) > 25
-    assert sqnr(simulated, custom.run(out / "quant/model.qdq.onnx")["y"]) > 50
+    np.testing.assert_allclose(custom.run(out / "quant/model.qdq.onnx")["y"], simulated, atol=0.02)
 
     deploy = out / "ascend/model.deploy.onnx"
     nodes = {node.name: node for node in onnx.load(deploy).graph.node}

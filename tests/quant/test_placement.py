@@ -15,6 +15,7 @@ from qforge.quant.sizes import weight_sizes
 from qforge.quant.weights import snap_scale
 from qforge.runtime import simulator
 from tests.graphs import calibrated, layer_config, parse, random_samples, run_onnx_runtime, run_torch, sqnr_db
+from tests.targets.generic.compiled import STRICT, assert_same_as_simulator
 
 LAYERS = ("Conv", "ConvTranspose", "FullyConnected")
 S16, U8 = IntType(16, signed=True), IntType(8, signed=False)
@@ -93,6 +94,14 @@ def test_torch_onnx_runtime_and_the_simulator_agree(model, samples, scheme):
         np.testing.assert_allclose(found["y"], expected["y"], atol=3e-3)
     if scheme.computes_in_half:
         assert np.array_equal(expected["y"], expected["y"].astype(np.float16))
+
+
+def test_the_c_source_rounds_to_fp16_as_the_simulator_does(model, samples, tmp_path):
+    cases = {
+        scheme.name: (lower(model, calibrated(model, samples, scheme)), samples[0])
+        for scheme in (INPUTS_ONLY, HALF)
+    }
+    assert_same_as_simulator(cases, tmp_path, STRICT)
 
 
 @SCHEMES

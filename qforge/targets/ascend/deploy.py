@@ -95,11 +95,12 @@ def record_text(model: ir.Model, plan: QuantPlan) -> str:
 
 def _write_layer(build: GraphBuilder, node: ir.Node, layer: IntegerLayer) -> None:
     name, source, shape = name_of(node), node.inputs[0], shape_of(node.outputs[0])
+    constant = build.own_constant  # ATC folds each layer's own offset into its bias
     codes = build.add(
         "AscendQuant", [source], f"{name}.quant.output", _INT8, shape_of(source),
         scale=layer.multiplier, offset=float(layer.offset), dst_type="INT8",
     )  # fmt: skip
-    weight, bias = build.constant(f"{name}.weight", layer.weight), build.constant(f"{name}.bias", layer.bias)
+    weight, bias = constant(f"{name}.weight", layer.weight), constant(f"{name}.bias", layer.bias)
     if node.op_type != "FullyConnected":
         attributes = {key: found.value for key, found in node.attributes.items()}
         total = product = build.add(
@@ -110,7 +111,7 @@ def _write_layer(build: GraphBuilder, node: ir.Node, layer: IntegerLayer) -> Non
     else:
         product = build.add("MatMul", [codes, weight], f"{name}.product", _INT32, shape)
         total = build.add("Add", [product, bias], f"{name}.sum", _INT32, shape)
-    parameter = build.constant(f"{name}.dequant.param", layer.output_scale.view(np.uint32).astype(np.uint64))
+    parameter = constant(f"{name}.dequant.param", layer.output_scale.view(np.uint32).astype(np.uint64))
     result = build.add("AscendDequant", [total, parameter], f"{name}.dequant.output")
     quant, dequant = codes.producer(), result.producer()
     assert quant is not None and dequant is not None

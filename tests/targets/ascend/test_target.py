@@ -10,6 +10,7 @@ import pytest
 
 from qforge import pipeline
 from qforge.config.schema import BuildConfig
+from qforge.config.validation import validate
 from qforge.errors import UserError
 from qforge.runtime import simulator
 from qforge.runtime.program_file import load_program
@@ -187,6 +188,33 @@ def test_each_limit_warns_by_name_from_one_past_it(limit, most, conv, heard):
         given, shape = conv(size)
         target.adapt(parse(f"g (float[1,{shape[1]},260] x) => (y) {{ y = Conv {given} (x, w) }}", w=shape))
         assert [f"[{limit}]" in warning for warning in heard.warnings] == [True] * (size > most)
+
+
+def test_a_half_model_with_a_mask_and_a_cpu_tail(tmp_path):
+    model = as_written(
+        """g (float16[1,2,4] x) => (float[1,2,4] y, int64[3,N] z) {
+            wide = Cast <to = 1> (x)  [one] a = MatMul(wide, w)  s = Sigmoid(a)  m = Mul(a, s)
+            [two] b = MatMul(m, w)  masked = Add(b, mask)  y = Softmax(masked)  z = NonZero(b)
+        }""",
+        w=weights(4, 4), mask=np.array([0, 0, 0, -1e9]),
+    )  # fmt: skip
+    made = project(tmp_path, model, [{"x": np.float16(sample["x"])} for sample in normal(x=(1, 2, 4))])
+    made.build(**ASCEND, ascend__layer_cases=True)
+    found = run_deploy(tmp_path / "out/ascend/model.deploy.onnx", {"x": np.float32(made.samples[0]["x"])})
+    simulated = simulator.run(load_program(tmp_path / "out/compiled.qfx"), made.samples[0])
+    assert "z" not in found and np.isfinite(found["masked"]).all()
+    np.testing.assert_allclose(found["y"], simulated["y"], atol=0.01)
+    assert [deploy_nodes(tmp_path / "out")[f"{n}.dequant"].input[1] for n in ("one", "two")] == [
+        "one.dequant.param",
+        "two.dequant.param",
+    ]
+    assert all(map(describe_file, (tmp_path / "out/ascend/cases").rglob("case.json")))
+
+
+def test_the_ascend_keys_warn_on_another_target(built, heard):
+    validate(built.config(**ASCEND, ascend__layer_cases=True))
+    validate(built.config(ascend__layer_cases=True))
+    assert heard.warnings == ["ascend.* has no effect, as the target is AX650."]
 
 
 def test_the_manual_lists_every_limit():
