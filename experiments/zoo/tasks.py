@@ -98,7 +98,7 @@ TASKS = {
         Measure("IoU of the text map", 0.95, text_iou),
     ),
     "silero_vad": Task(
-        16,
+        32,
         50,
         (f"input_shapes=input:1x{inputs.CONTEXT + inputs.FRAME}",),
         inputs.speech,

@@ -20,6 +20,9 @@ class AutoSettings:
     slack_db: float = setting(
         0.5, "If the goal is out of reach: how much SQNR a cheaper mix may lose against the best.", minimum=0
     )
+    margin: float = setting(
+        0.02, "Share of the cheapest passing mix's cost that is added to buy less noise.", minimum=0
+    )
     holdout: float = setting(
         0.25, "Share of the calibration samples that judge the mixes.", minimum=0.01, maximum=0.9
     )

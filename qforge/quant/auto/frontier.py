@@ -40,22 +40,34 @@ class Frontier:
         self._room = {name: budget - spent[name] for name, budget in budgets.items()}
         if "latency_ms" in budgets:
             self._extra["latency_ms"] = self._extra_latency(spent["latency_ms"])
-        cost = self._extra.get("latency_ms", self._extra["bit_operations"])
+        self.currency = "latency_ms" if "latency_ms" in budgets else "bit_operations"
+        """The key of `Spending` by which a mix is cheap."""
+        cost = self._extra[self.currency]
         added_bits = np.array([sum(widths) - sum(floors[node]) for node, widths in self._options])
         self._cost = cost / (cost.max() or 1) + _TIE * added_bits
 
     def noise(self, mix: Mix) -> float:
-        return float(self._noise[[mix[node] == widths for node, widths in self._options]].sum())
+        return float(self._noise[self._picked(mix)].sum())
 
     def quietest(self) -> Mix:
         """The widest mix if the budgets allow it: it also covers noise that no gradient shows."""
         if not self._overspent(self._choices.widest):
             return self._choices.widest
-        quietest = self._solve(self._noise, []) or self._choices.narrowest
-        return self.cheapest(self.noise(quietest) * (1 + _ROUNDING)) or quietest
+        return self._quietest([]) or self._choices.narrowest
+
+    def quieter(self, mix: Mix, extra_cost: float) -> Mix:
+        cost = self._extra[self.currency]
+        return self._quietest([(cost, cost[self._picked(mix)].sum() + extra_cost)]) or mix
 
     def cheapest(self, allowed_noise: float) -> Mix | None:
         return self._solve(self._cost, [(self._noise, allowed_noise)])
+
+    def _picked(self, mix: Mix) -> list[bool]:
+        return [mix[node] == widths for node, widths in self._options]
+
+    def _quietest(self, limits: list[Limit]) -> Mix | None:
+        quietest = self._solve(self._noise, limits)
+        return quietest and (self.cheapest(self.noise(quietest) * (1 + _ROUNDING)) or quietest)
 
     def _solve(self, objective: np.ndarray, limits: list[Limit]) -> Mix | None:
         """Prices leave out the nodes that only move data, so the room shrinks until the real plan fits."""

@@ -136,9 +136,19 @@ class _Search:
                     else:
                         risky = middle
                     advance(1)
-        cost = "latency_ms" if "latency_ms" in self._budgets else "bit_operations"
         passed = [trial for trial in self._trials if target.met_by(trial.scores)]
-        return sorted(passed, key=lambda trial: (trial.spent[cost], sum(map(sum, trial.mix.values()))))
+        passed.sort(key=lambda trial: (trial.spent[frontier.currency], sum(map(sum, trial.mix.values()))))
+        return self._with_margin(frontier, passed, target)
+
+    def _with_margin(self, frontier: Frontier, passed: list[_Trial], target: Goal) -> list[_Trial]:
+        """The cheapest mix to pass on few samples has often been lucky, to save next to nothing."""
+        cheapest, margin = passed[0], self._settings.auto.margin
+        if not margin or cheapest.mix == self._choices.narrowest:
+            return passed
+        safer = self._try(frontier.quieter(cheapest.mix, margin * cheapest.spent[frontier.currency]))
+        if not target.met_by(safer.scores):
+            return passed
+        return [safer, *(trial for trial in passed[1:] if trial is not safer)]
 
     def _try(self, mix: Mix) -> _Trial:
         for trial in self._trials:

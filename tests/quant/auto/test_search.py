@@ -50,6 +50,12 @@ def test_an_sqnr_goal_widens_only_the_layer_that_needs_it(chain):
     assert runtime_sqnr_db(model, calibrated(model, samples, AX650), fresh) < 15
 
 
+def test_a_margin_buys_less_noise_with_what_is_nearly_free(chain):
+    bare, safer = (auto(*chain, sqnr_db=24, margin=margin).report for margin in (0, 0.1))
+    assert bare["relative_cost"] < safer["relative_cost"] <= 1.1 * bare["relative_cost"]
+    assert safer["final"]["sqnr_db"] > bare["final"]["sqnr_db"]
+
+
 def test_a_goal_that_is_met_already_costs_nothing(chain):
     result = auto(*chain, sqnr_db=0)
     assert result.layer_configs == [] and result.report["relative_cost"] == 1
@@ -189,7 +195,7 @@ def test_the_search_settings_take_effect(chain):
     usual = auto(*chain, sqnr_db=30).report
     assert auto(*chain, sqnr_db=30).report == usual
     assert auto(*chain, sqnr_db=30, holdout=0.5).report["held_out_samples"] == 2 * usual["held_out_samples"]
-    assert len(auto(*chain, sqnr_db=30, tries=1).report["tries"]) == 3 < len(usual["tries"])
+    assert len(auto(*chain, sqnr_db=30, tries=1, margin=0).report["tries"]) == 3 < len(usual["tries"])
     assert auto(*chain, sqnr_db=30, probes=96).report["most_sensitive"] != usual["most_sensitive"]
 
 
