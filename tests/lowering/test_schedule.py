@@ -1,6 +1,7 @@
 """Schedules against the untiled integer graph, and what else they promise."""
 
 import itertools
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -162,6 +163,12 @@ def test_cores_share_the_work():
     shared = schedule(program, three)
     assert {each.engine for each in shared.work if each.kind == "conv"} == {"matrix0", "matrix1", "matrix2"}
     assert estimate_latency(shared, three) < estimate_latency(schedule(program, one), one) / 2
+
+
+@pytest.mark.parametrize("memory_bytes", range(40_000, 90_000, 4000))
+def test_a_layer_that_only_just_fits_is_still_shared(memory_bytes):
+    scheduled = schedule(lowered(chain(channels=16, size=14))[0], npu(memory_bytes, 3, bandwidth=1e10))
+    assert min(Counter(each.op for each in scheduled.work if each.kind == "conv").values()) >= 3
 
 
 def test_4_bit_weights_travel_two_to_a_byte():

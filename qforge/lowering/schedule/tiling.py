@@ -91,10 +91,9 @@ class Tiler:
             finer = list(self._finer(cut))
             if self._bytes(cut, cut.sizes) <= room:
                 quickest = min(finer, key=lambda each: each.seconds, default=cut)
-                if (
-                    quickest.seconds < _WORTHWHILE * cut.seconds
-                    and self._bytes(quickest, quickest.sizes) <= room
-                ):
+                # While cores are idle, a quicker cut is taken even if it must be cut again to fit.
+                allowed = cut.tile_count < self._cores or self._bytes(quickest, quickest.sizes) <= room
+                if allowed and quickest.seconds < _WORTHWHILE * cut.seconds:
                     cut = quickest
                     continue
                 tiles = [self._trace(box) for box in self._boxes(cut)]
