@@ -1,4 +1,4 @@
-"""How long each instruction takes, when nothing holds it up."""
+"""How long each instruction takes, when nothing holds it up. docs/cost-model.md explains the terms."""
 
 import math
 from collections.abc import Sequence
@@ -7,38 +7,52 @@ from dataclasses import dataclass
 import numpy as np
 
 from qforge.lowering.hardware import Hardware
-from qforge.runtime.instructions import Instruction
+from qforge.runtime.instructions import Instruction, Memory
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What each instruction asks of the chip. It does not depend on the constants, so it is found once."""
+    """What each instruction asks of the chip. It does not depend on the constants, so it is found once.
+
+    Arithmetic is counted in 8-bit operations, and includes what the engine wastes on padding.
+    """
 
     dense_macs: np.ndarray
+    dense_results: np.ndarray
     depthwise_macs: np.ndarray
     vector_elements: np.ndarray
-    ddr_bytes: np.ndarray
+    weight_bytes: np.ndarray
+    activation_bytes: np.ndarray
+    """To and from DDR, as the weights' are."""
     bandwidth_limit: np.ndarray
 
 
 def workload_of(instructions: Sequence[Instruction], hardware: Hardware) -> Workload:
     rows = [
-        (*_arithmetic(each, hardware), each.ddr_bytes, each.bandwidth_limit or math.inf)
+        (
+            *_matrix_work(each, hardware.channel_block),
+            _vector_work(each),
+            *_traffic(each),
+            each.bandwidth_limit or math.inf,
+        )
         for each in instructions
     ]
-    return Workload(*np.array(rows, np.float64).reshape(-1, 5).T)
+    return Workload(*np.array(rows, np.float64).reshape(-1, 7).T.copy())
 
 
 def durations(workload: Workload, hardware: Hardware) -> np.ndarray:
     """In seconds."""
     fitted = hardware.constants
-    macs = (
-        workload.dense_macs / fitted.matrix_efficiency + workload.depthwise_macs / fitted.depthwise_efficiency
-    )
+    macs = (workload.dense_macs + workload.dense_results * fitted.result_macs) / fitted.matrix_efficiency
+    macs += workload.depthwise_macs / fitted.depthwise_efficiency
     computing = macs / hardware.mac_rate
     computing += workload.vector_elements / (hardware.vector_rate * fitted.vector_efficiency)
-    bandwidth = np.minimum(hardware.bandwidth * fitted.bandwidth_efficiency, workload.bandwidth_limit)
-    return np.maximum(computing, workload.ddr_bytes / bandwidth) + fitted.instruction_us * 1e-6
+    moved = workload.weight_bytes + workload.activation_bytes * fitted.activation_traffic
+    moving = np.maximum(
+        moved / (hardware.bandwidth * fitted.bandwidth_efficiency),
+        (workload.weight_bytes + workload.activation_bytes) / workload.bandwidth_limit,
+    )
+    return np.maximum(computing, moving) + fitted.instruction_us * 1e-6
 
 
 def macs_of(instruction: Instruction) -> int:
@@ -48,21 +62,44 @@ def macs_of(instruction: Instruction) -> int:
     return instruction.write.size * instruction.reads[2].shape[-1] if instruction.kind == "matmul" else 0
 
 
-def _arithmetic(instruction: Instruction, hardware: Hardware) -> tuple[float, float, float]:
-    """Dense MACs, depthwise MACs and vector elements."""
-    kind, result = instruction.kind, instruction.write
-    if kind in ("conv", "matmul"):
-        x, _, weight, _ = instruction.reads
-        channels = result.shape[1 if kind == "conv" else -1]
-        filled = channels / (math.ceil(channels / hardware.channel_block) * hardware.channel_block)
-        macs = macs_of(instruction) * x.dtype.itemsize * weight.dtype.itemsize / filled
-        return (
-            (0, macs, 0)
-            if instruction.attributes.get("groups", 1) > 1 and weight.shape[1] == 1
-            else (macs, 0, 0)
-        )
-    if instruction.unit != "vector":  # the matrix engine requantizes as its results come out
+def _matrix_work(instruction: Instruction, block: int) -> tuple[float, float, float]:
+    """Dense MACs, dense results and depthwise MACs."""
+    if instruction.kind not in ("conv", "matmul"):
         return 0, 0, 0
-    if kind == "pool":
-        return 0, 0, result.size * math.prod(instruction.attributes["kernel"])
-    return 0, 0, instruction.reads[0].size if kind in ("reduce", "rank") else result.size
+
+    def padding(count: int) -> float:
+        return math.ceil(count / block) * block / count if count else 1
+
+    x, _, weight, _ = instruction.reads
+    passes = x.dtype.itemsize * weight.dtype.itemsize
+    macs, result = macs_of(instruction) * passes, instruction.write
+    if instruction.kind == "matmul":
+        return macs * padding(result.shape[-1]) * padding(weight.shape[-1]), result.size * passes, 0
+    channels, groups = result.shape[1], instruction.attributes.get("groups", 1)
+    if groups > 1 and weight.shape[1] == 1:
+        return 0, 0, macs * padding(channels)
+    # A row of the kernel is read at once, so a first layer's three channels need not each fill a block.
+    row = weight.shape[1] * math.prod(weight.shape[2:][-1:])
+    return macs * padding(channels // groups) * padding(row), result.size * passes, 0
+
+
+def _vector_work(instruction: Instruction) -> float:
+    if instruction.unit != "vector":  # the matrix engine requantizes as its results come out
+        return 0
+    result = instruction.write
+    elements = instruction.reads[0].size if instruction.kind in ("reduce", "rank") else result.size
+    # The narrowest stream sets the width: widening or narrowing codes is part of reading or writing them.
+    streams = [each for each in (*instruction.reads, result) if each.size >= elements]
+    if instruction.kind == "lookup":
+        streams = [instruction.reads[0], result]
+    width = min(each.dtype.itemsize for each in streams)
+    if instruction.kind == "pool":  # one axis at a time, two elements a step
+        return elements * width * max(1, sum(instruction.attributes["kernel"]) / 2)
+    return elements * width
+
+
+def _traffic(instruction: Instruction) -> tuple[int, int]:
+    """Bytes of weights, and of activations."""
+    if instruction.ddr_bytes and any(each.memory is Memory.WEIGHTS for each in instruction.reads):
+        return instruction.ddr_bytes, 0
+    return 0, instruction.ddr_bytes

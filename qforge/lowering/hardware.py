@@ -9,10 +9,14 @@ class CostConstants:
 
     matrix_efficiency: float = 1.0
     """The share of `Hardware.mac_rate` that a dense, aligned layer reaches."""
+    result_macs: float = 0.0
+    """To finish each of its results, in MACs. Short sums use the engine less well than long ones."""
     depthwise_efficiency: float = 0.1
-    """The same for a convolution with one input channel in each group."""
+    """The share of `Hardware.mac_rate` for a convolution with one input channel in each group."""
     vector_efficiency: float = 1.0
     bandwidth_efficiency: float = 1.0
+    activation_traffic: float = 1.0
+    """Scales the activation bytes that our schedule moves: a vendor's compiler spills other tensors."""
     instruction_us: float = 0.5
     """To start one transfer, matrix or vector instruction."""
     call_us: float = 0.0

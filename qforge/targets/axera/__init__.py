@@ -1,11 +1,22 @@
 """Axera's NPUs, which are reached through their compiler, Pulsar2."""
 
+from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+import onnx_ir as ir
 
 from qforge import events
 from qforge.config.schema import BuildConfig
 from qforge.errors import UserError
+from qforge.lowering import lower
+from qforge.lowering.batching import batched
+from qforge.lowering.hardware import Hardware
+from qforge.lowering.schedule import schedule
+from qforge.lowering.settings import read_settings
+from qforge.lowering.timeline import estimate_latency
+from qforge.quant.plan import QuantPlan
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.handoff import write_handoff
 from qforge.targets.axera.limits import limits_of
@@ -21,7 +32,9 @@ class AxeraTarget(Target):
             raise UserError(
                 f"npu_mode: {chip.name} has no {config.npu_mode}. Set it to {' or '.join(npu.modes)}."
             )
-        super().__init__(chip.scheme, limits_of(chip), npu.hardware(chip.name, config.npu_mode))
+        hardware = npu.hardware(chip.name, config.npu_mode)
+        scheme = replace(chip.scheme, latency_ms=partial(_latency_ms, config, hardware))
+        super().__init__(scheme, limits_of(chip), hardware)
         if chip.borrowed_from:
             events.note(f"Axera lists no operators for {chip.name}; those of {chip.borrowed_from} stand in.")
 
@@ -33,3 +46,16 @@ class AxeraTarget(Target):
             )
         config = replace(build.config, target_hardware=self.chip.name)
         write_handoff(replace(build, config=config), folder / "axera")
+
+
+def _latency_ms(config: BuildConfig, hardware: Hardware, model: ir.Model, plan: QuantPlan) -> float:
+    """What a build of this plan would report: the estimate for its smallest batch."""
+    batch = min(config.compiler.static_batch_sizes, default=1)
+
+    def estimate() -> float:
+        with events.listening(events.Sink()):
+            program = batched(lower(model, plan), batch) if batch > 1 else lower(model, plan)
+            directives = read_settings(config.compiler, model).directives
+            return estimate_latency(schedule(program, hardware, directives), hardware)
+
+    return Context().run(estimate)  # out of the listeners' hearing: only the plan that is built should warn

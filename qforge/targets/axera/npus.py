@@ -1,10 +1,15 @@
 """The size and speed of Axera's NPUs. Little of it is published, so each figure says if it is assumed."""
 
+import json
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from qforge.lowering.hardware import CostConstants, Hardware
 
 MIB = 1 << 20
+CONSTANTS_FILE = Path(__file__).with_name("cost_constants.json")
+"""Written by scripts/fit_cost_model.py."""
+_FITTED = {chip: CostConstants(**each) for chip, each in json.loads(CONSTANTS_FILE.read_bytes()).items()}
 _ALL_FIGURES = frozenset({"memory_bytes", "bandwidth", "mac_rate", "vector_rate"})
 
 
@@ -47,6 +52,7 @@ _AX650 = Npu(
     vector_rate=64e9,
     basis="Rated 10.8 TOPS over three cores. The memory is as users report it.",
     assumed=frozenset({"bandwidth", "vector_rate"}),
+    constants=_FITTED["AX650"],
 )
 _AX620E = Npu(
     {"NPU1": 0.5, "NPU2": 1},
@@ -56,10 +62,15 @@ _AX620E = Npu(
     vector_rate=64e9,
     basis="The AX630C, rated 3.2 TOPS. The AX620Q is rated 2.4, and is slower than this.",
     assumed=_ALL_FIGURES - {"mac_rate"},
+    constants=_FITTED["AX620E"],
 )
-_M57 = _AX650.lent("One core of the AX650 stands in.", {"NPU1": 1})
+_M57 = replace(_AX650.lent("One core of the AX650 stands in.", {"NPU1": 1}), constants=_FITTED["AX637"])
 _AX615 = replace(
-    _AX620E.lent("The AX630C at half its rates stands in."), bandwidth=3e9, mac_rate=0.8e12, vector_rate=32e9
+    _AX620E.lent("The AX630C at half its rates stands in."),
+    bandwidth=3e9,
+    mac_rate=0.8e12,
+    vector_rate=32e9,
+    constants=_FITTED["AX615"],
 )
 
 NPUS = {
