@@ -10,7 +10,7 @@ export QFORGE_TEST_DATA
 IMAGENET_CALIBRATION ?= $(QFORGE_TEST_DATA)/data/imagenet-calib.tar
 IMAGENET_TEST ?= $(QFORGE_TEST_DATA)/data/imagenet-val.tar
 
-.PHONY: demo test lint zoo
+.PHONY: demo test lint zoo gx-toolchain
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m qforge quant=adaround target=ax650 $(ARGS)
@@ -29,6 +29,10 @@ zoo: $(VENV)/.installed
 	$(BIN)/pip install --no-deps --requirement experiments/zoo/packages.txt
 	$(BIN)/python -m experiments.zoo --imagenet-calibration "$(IMAGENET_CALIBRATION)" \
 		--imagenet-test "$(IMAGENET_TEST)" $(ARGS)
+
+# NationalChip's compiler, in an environment of its own: in qforge's cache, or in $(GX_TOOLCHAIN).
+gx-toolchain:
+	scripts/install_gx_toolchain.sh "$(GX_TOOLCHAIN)"
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("qforge needs Python 3.11 or newer: make PYTHON=python3.12")'
