@@ -26,7 +26,6 @@ quant:
     bias_rate: 0
     scarcity_slowdown: 0
     pooled_weight: 0
-    leaning: 1
     regularization: 0.01
     relative_regularization: false
     regularization_growth: 1

@@ -87,7 +87,10 @@ class FinetuneSettings:
         10.0, "The factor by which that weight grows until the last step.", minimum=1
     )
     leaning: float = setting(
-        0.1, "How far the weights start from their codes, towards their ideal.", minimum=0.01, maximum=1
+        0.1,
+        "How far weights start from the solver's codes towards their real values.",
+        minimum=0.01,
+        maximum=1,
     )
     relative_regularization: bool = setting(
         True, "Measure that weight in each weight's own curvature; off, it is the papers' λ."

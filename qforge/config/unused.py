@@ -57,11 +57,17 @@ def _methods(quant: QuantConfig) -> list[tuple[bool, str, str]]:
 
     return [
         (learns, "finetune_* finetune.* init", "no learned method is on"),
+        (quant.init == "solve", "finetune.leaning", "quant.init is nearest"),
         (quant.enable_qdrop, "finetune.drop_probability", "QDrop is off"),
         (quant.enable_lsq, "finetune.weight_rate finetune.offset_rate", "LSQ is off"),
-        (rounds, "finetune.rounding_rate finetune.*regularization finetune.beta_*", "no rounding is learned"),
+        (
+            rounds,
+            "finetune.rounding_rate finetune.*regularization* finetune.beta_*",
+            "no rounding is learned",
+        ),
         (gathers, "solver.*", "the solver is off"),
         (solves, "solver.*damping solver.*scale* solver.search_* solver.descent_*", "the solver is off"),
+        (solves, "solver.shrinkage solver.restore_gain", "the solver is off"),
         (quant.enable_smooth_quant, "smooth_quant_*", "SmoothQuant is off"),
         (quant.enable_easy_quant, "easy_quant.*", "EasyQuant is off"),
         (rescales, "equalization.*", "no equaliser is on"),

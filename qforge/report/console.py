@@ -133,6 +133,8 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"Output {name}",
             f"same shape on {shares['same_shape']:.0f}%, identical on {shares['identical']:.0f}%",
         )
+    if "latency_ms" in metrics:
+        yield "Latency", f"an estimated {metrics['latency_ms']:.3g} ms on {metrics['program']['hardware']}"
     sizes = metrics["sizes"]
     yield (
         "Weights",

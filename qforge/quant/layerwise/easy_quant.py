@@ -55,7 +55,13 @@ class EasyQuantWeights(LayerMethod):
         best = torch.stack([distance(scale) for scale in scales]).argmin(0, keepdim=True)
         scale = torch.stack(scales).take_along_dim(best, 0)[0]
         steps = problem.round(problem.weight, scale, current.zero_point)
-        # The centred cosine is blind to an offset, which the bias must therefore take.
+        # The centred cosine is blind to a gain and an offset, which the scale and bias must therefore take.
+        fitted = problem.collect((steps * with_output).sum(2)) / problem.collect(
+            (steps * (steps @ covariance)).sum(2)
+        )
+        scale = torch.where(
+            fitted.isfinite() & (fitted > problem.least_scale), problem.towards(fitted, scale), scale
+        )
         return problem.with_corrected_bias(replace(current, steps=steps, scale=scale))
 
 
@@ -80,7 +86,9 @@ def search_activation_scales(
     scores: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=network.device))
     for node, (yy, ye, ee) in network.retrying(measure).sums.items():
         group = plan.edges[Edge(name_of(node), 0)]
-        scores[group] = scores[group] + ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
+        cosine = ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
+        # Clipping that only shrinks the output keeps its cosine, so the error must not grow either.
+        scores[group] = scores[group] + cosine.masked_fill(ee > ee[0], -math.inf)
     for group, score in scores.items():
         grid = plan.groups[group]
         scale = torch.tensor(grid.scale * _ratios(constants)[int(score.argmax())], dtype=torch.float32)

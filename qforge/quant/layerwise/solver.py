@@ -139,8 +139,13 @@ def _attenuation(problem: LayerProblem, weight: Tensor) -> Tensor:
     with_output = problem.weight @ statistics.input_covariance + statistics.error_covariance
     error_share = problem.matrix.by_problem(statistics.error_variance) / problem.matrix.slices
     variance = (problem.weight * (with_output + statistics.error_covariance)).sum(2) + error_share
-    slope = problem.collect((weight * with_output).sum(2)) / problem.collect(variance)
-    return slope.nan_to_num(1.0).clamp(0.5, 1)
+    variance = problem.collect(variance)
+    slope = problem.collect((weight * with_output).sum(2)) / variance
+    # A channel that never varied, or whose signal is mostly lost, has no slope worth the name.
+    varies = variance > 1e-8 * problem.collect(
+        (problem.weight @ statistics.input_mean[..., None]).square().sum(2)
+    )
+    return torch.where(varies & (slope > 0.5), slope.clamp(max=1), 1.0)
 
 
 def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor, scale: Tensor) -> Tensor:

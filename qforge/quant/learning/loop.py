@@ -127,9 +127,11 @@ class BlockLearner:
         outputs = tuple(name_of(node.outputs[0]) for node in task.ideals)
         with torch.no_grad():
             exact = self._streams.run_float(task.block, task.before.float, first, also=outputs)
+        # The solver's codes make up for each other's errors, so they are worth keeping to; nearest ones are not.
+        leaning = constants.leaning if self._settings.init == "solve" else 1.0
         layers: dict[ir.Node, LearnedLayer] = {
             node: recipe.weights(
-                plan.weights[name_of(node)], ideal, _channel_spread(exact[output], node), constants.leaning
+                plan.weights[name_of(node)], ideal, _channel_spread(exact[output], node), leaning
             )
             for (node, ideal), output in zip(task.ideals.items(), outputs, strict=True)
         }

@@ -23,10 +23,9 @@ class Annealing:
 
 
 class LearnedLayer:
-    """Weights = steps · scale. Scales learn as logarithms, so they stay positive and need one rate.
+    """Weights = steps · scale. Scales learn as logarithms, so they stay positive and need one rate."""
 
-    The steps stay as they are here; the subclasses learn them.
-    """
+    latent: Tensor
 
     def __init__(self, layer: LayerWeights, ideal: Tensor, output_spread: Tensor, leaning: float) -> None:
         def tensor(array: np.ndarray) -> Tensor:
@@ -46,13 +45,13 @@ class LearnedLayer:
         self._start(steps, lean * leaning)
 
     def _start(self, steps: Tensor, lean: Tensor) -> None:
-        self.latent = steps
+        raise NotImplementedError
 
     def steps(self, annealing: Annealing, arithmetic: Arithmetic) -> Tensor:
-        return self.latent
+        raise NotImplementedError
 
     def whole_steps(self) -> Tensor:
-        return self.latent
+        raise NotImplementedError
 
     def weight_and_bias(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         return steps * (self._scale * self.log_gain.exp()), self._bias + self.bias_shift * self._bias_unit

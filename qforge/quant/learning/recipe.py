@@ -20,7 +20,6 @@ ADAROUND = Recipe("AdaRound", learns_steps=False)  # arXiv:2004.10568
 BRECQ = Recipe("BRECQ")  # arXiv:2102.05426
 QDROP = Recipe("QDrop", drops=True)  # arXiv:2203.05740
 LSQ = Recipe("LSQ", FreeLayer, learns_offsets=True)  # arXiv:1902.08153 and 2004.09576
-POLISH = Recipe("Polish", LearnedLayer)  # scales and biases alone, of the whole network at once
 
 
 def chosen_recipes(settings: QuantConfig) -> list[Recipe]:

@@ -14,7 +14,7 @@ def test_with_fine_codes_it_is_ridge_regression_of_the_float_output_on_the_round
     weight, bias = rng.normal(size=(3, 6)), rng.normal(size=3)
     model = linear(weight, bias)
     samples = random_samples(model, 64)
-    constants = {"damping": 0.05, "scarcity_damping": 0.5, "columns": 64, "shrinkage": 0}
+    constants = {"damping": 0.05, "scarcity_damping": 0.5, "columns": 64, "shrinkage": 0, "restore_gain": 0}
     plan = solved(model, samples, constants, weight_bits=16, activation_bits=3)
     x, y = run_torch(model, samples, plan, ["x"])["x"][:, 0], run_torch(model, samples)["y"][:, 0]
     moments = np.cov(x.T, y.T, bias=True)
@@ -89,3 +89,30 @@ def test_the_size_of_the_data_does_not_matter(gain):
         sqnr_db(model, solved(model, side, weight_bits=4), side) for side in (samples, scaled)
     )
     assert actual == pytest.approx(expected, abs=0.5)
+
+
+def test_a_noisy_channel_gets_back_the_variance_that_least_squares_takes_from_it():
+    model = linear(np.random.default_rng(0).normal(size=(3, 6)), np.zeros(3))
+    samples = random_samples(model, 512)
+
+    def spread(restore_gain):
+        plan = solved(model, samples, {"restore_gain": restore_gain}, weight_bits=2, activation_bits=16)
+        return run_torch(model, samples, plan)["y"].std(0) / run_torch(model, samples)["y"].std(0)
+
+    assert spread(0).mean() < 0.99
+    np.testing.assert_allclose(spread(0.5), 1, atol=0.01)
+
+
+def test_inherited_error_that_cannot_be_predicted_is_left_alone():
+    """With as many inputs as samples, a layer could fit the rounding noise of its input exactly."""
+    model = linear(np.random.default_rng(0).normal(size=(32, 48)), np.zeros(32))
+    samples = random_samples(model, 48)
+    constants = {"scarcity_damping": 0, "restore_gain": 0}
+    original = next(iter(model.graph)).inputs[1].const_value.numpy()
+    trusting, wary = (
+        solved(model, samples, constants | {"shrinkage": shrinkage}, weight_bits=16, activation_bits=6)
+        .weights["layer"]
+        .dequantize()
+        for shrinkage in (0, 1)
+    )
+    assert np.linalg.norm(wary - original) < 0.3 * np.linalg.norm(trusting - original)

@@ -20,14 +20,7 @@ METHODS = {
     "LSQ": "enable_lsq",
 }
 each_method = pytest.mark.parametrize("method", METHODS)
-SHORT_RUN = {
-    "rounding_rate": 100,
-    "regularization": 5,
-    "relative_regularization": True,
-    "beta_start": 4,
-    "warmup": 0.1,
-}
-ONLY_ROUNDING = SHORT_RUN | {"weight_scale_rate": 0, "bias_rate": 0}
+ONLY_ROUNDING = {"weight_scale_rate": 0, "bias_rate": 0}
 COARSE = {"weight_bits": 3, "activation_bits": 6}
 
 
@@ -45,7 +38,7 @@ def learned(method, model, samples, steps=10, **settings):
 @each_method
 def test_each_method_beats_nearest_rounding_on_new_samples(method, heard):
     samples, new = training_and_new_samples()
-    plan = learned(method, residual(), samples, steps=80, finetune=SHORT_RUN)
+    plan = learned(method, residual(), samples, steps=80)
     assert_sound(plan)
     assert (
         sqnr_db(residual(), plan, new)
@@ -78,7 +71,7 @@ def test_the_default_schedule_decides_nearly_every_rounding(heard):
 
 def test_the_logged_gain_is_the_one_on_the_held_out_samples(heard):
     samples, _ = training_and_new_samples()
-    plan = learned("BRECQ", residual(), samples, 30, finetune=SHORT_RUN | {"holdout": 0.25, "fisher": False})
+    plan = learned("BRECQ", residual(), samples, 30, finetune={"holdout": 0.25, "pooled_weight": 0})
     before, after = (
         sqnr_db(residual(), p, samples[36:]) for p in (calibrated(residual(), samples, **COARSE), plan)
     )
