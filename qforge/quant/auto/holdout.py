@@ -83,7 +83,8 @@ class Holdout:
         """Runs sequences side by side, each on the state that it has produced itself."""
         network = self._network
         for first in range(0, len(self._runs), network.batch_size):
-            runs, state = self._runs[first : first + network.batch_size], {}
+            runs = self._runs[first : first + network.batch_size]
+            state: dict[str, Tensor] = {}
             for time in range(len(runs[0])):
                 running = [run[time] for run in runs if time < len(run)]
                 [batch] = network.batches(running)
