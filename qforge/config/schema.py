@@ -236,7 +236,9 @@ class CompilerConfig:
     )
     start_tensor_names: list[str] = setting([], "In `sub_configs`: where the subgraph starts.")
     end_tensor_names: list[str] = setting([], "In `sub_configs`: where the subgraph ends.")
-    emit_c: bool = setting(False, "Also write the program as C source.")
+    emit_c: bool | None = setting(
+        None, "Also write the program as C source. If unset, only the generic target does."
+    )
 
 
 @dataclass

@@ -102,7 +102,7 @@ def _explicit(config: BuildConfig, spec: TensorSpec, *, was_half: bool) -> Input
 def _for_vendor(compiler: CompilerConfig) -> CompilerConfig:
     return replace(
         compiler,
-        emit_c=False,
+        emit_c=None,
         input_sample_dir=compiler.input_sample_dir and SAMPLE_FOLDER,
         sub_configs=[_for_vendor(replace(sub, input_sample_dir="")) for sub in compiler.sub_configs],
     )
