@@ -93,7 +93,6 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
     with clock("evaluate"):
         scheme, metric = target.scheme, prepared.metric
         assessment = Assessment(config, scheme, data, metric, original, network, plan, compiled.program)
-        metrics = write_findings(assessment, choices, stage) | compiled.metrics
-        write_json(metrics, stage / "metrics.json")
+        metrics = write_findings(assessment, choices, compiled.metrics, stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics

@@ -16,6 +16,8 @@ from qforge.quant.scheme import Scheme
 
 
 def written_type(value: ir.Value, plan: QuantPlan) -> str:
+    if value.name in plan.half_tensors:
+        return "FP16"
     return _spelt(_type_of(plan.tensor_grid(name_of(value)))) if is_float(value) else str(value.dtype)
 
 
@@ -25,13 +27,13 @@ def node_types(graph: ir.Graph, plan: QuantPlan) -> dict[ir.Node, dict[str, str]
     fused = set(clamps.values())
     types = {}
     for node in graph:
-        reads = [_spelt(_read_type(node, index, plan)) for index in data_inputs(node)]
+        reads = [_read_as(node, index, plan) for index in data_inputs(node)]
         writes = [written_type(value, plan) for value in node.outputs if value.name]
         layer = plan.weights.get(name_of(node))
         types[node] = {
             "runs_on": "CPU" if on_cpu(node) else "NPU",
             "inputs": "fused" if node in clamps else ", ".join(reads),
-            "weights": str(layer.dtype) if layer else "FP32" if has_weights(node) else "",
+            "weights": str(layer.dtype) if layer else _read_as(node, 1, plan) if has_weights(node) else "",
             "outputs": "fused" if node in fused else ", ".join(writes),
         }
     return types
@@ -89,6 +91,12 @@ def _asked_and_got(
     for dtype in filter(None, (asked[member].output for member in layer.nodes)):
         for value in filter(is_float, layer.outputs):
             yield f"the output {value.name!r}", dtype, _type_of(plan.tensor_grid(name_of(value)))
+
+
+def _read_as(node: ir.Node, index: int, plan: QuantPlan) -> str:
+    edge = Edge(name_of(node), index)
+    in_half = edge in plan.half_edges or name_of(node.inputs[index]) in plan.half_tensors
+    return "FP16" if in_half and edge not in plan.edges else _spelt(_read_type(node, index, plan))
 
 
 def _read_type(node: ir.Node, index: int, plan: QuantPlan) -> IntType:

@@ -29,7 +29,11 @@ def resolve_paths(config: BuildConfig, config_file: Path | None) -> None:
     ]
     for owner, name in to_read:
         if written := getattr(owner, name):
-            path = expanduser(written)
-            if config_file and not exists(path) and exists(config_file.parent / path):
-                path = str(config_file.parent / path)
-            setattr(owner, name, path)
+            setattr(owner, name, _found(written, config_file))
+    config.ascend.operators = [_found(written, config_file) for written in config.ascend.operators]
+
+
+def _found(written: str, config_file: Path | None) -> str:
+    path = expanduser(written)
+    beside = config_file and not exists(path) and exists(config_file.parent / path)
+    return str(config_file.parent / path) if config_file and beside else path

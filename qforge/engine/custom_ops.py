@@ -19,10 +19,10 @@ from qforge.frontend.fused_ops import define_fused_ops
 from qforge.frontend.inference import is_known, is_static
 from qforge.frontend.loading import read_model
 from qforge.frontend.origins import describe
-from qforge.frontend.passes import _as_configured, load_model, rewrite
+from qforge.frontend.passes import as_configured, load_model, rewrite
 from qforge.frontend.structure import flatten
 from qforge.graph import name_of, shape_of
-from qforge.models.libraries import _quiet_exporter
+from qforge.models.libraries import quiet_exporter
 
 
 def load_with_custom_ops(config: BuildConfig, *, fenced: bool) -> ir.Model:
@@ -34,7 +34,7 @@ def load_with_custom_ops(config: BuildConfig, *, fenced: bool) -> ir.Model:
         return canonicalize(model, config)
 
     model = flatten(model)
-    bodies = _trace_in_order(_as_configured(model, config))
+    bodies = _trace_in_order(as_configured(model, config))
     for node in model.graph:
         if node.name in bodies:
             _take_shapes(node, bodies[node.name])
@@ -100,7 +100,7 @@ def _trace(node: ir.Node) -> ir.Model:
         if value and value.dtype
     )
     try:
-        with _quiet_exporter():
+        with quiet_exporter():
             exported = torch.onnx.export(call, examples, dynamo=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]

@@ -37,7 +37,7 @@ def canonicalize(model: ir.Model, config: BuildConfig | None = None) -> ir.Model
     """A new model in canonical form, which shares unchanged weights with the one given."""
     config = config or BuildConfig()
     options = config.onnx_opt
-    original = _as_configured(model, config)
+    original = as_configured(model, config)
 
     model = _slimmed(original) if options.enable_onnxsim else flatten(original)
     rewrite(model, optimize=not options.disable_onnx_optimization)
@@ -72,7 +72,7 @@ def rewrite(model: ir.Model, *, optimize: bool = True) -> None:
     define_fused_ops(model)
 
 
-def _as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
+def as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
     """The user's own graph, with the shapes, patches and outputs that the config asks for."""
     if config.onnx_opt.model_check:
         verification.check_against_onnx_specification(model)

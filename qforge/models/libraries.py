@@ -45,7 +45,7 @@ def write_onnx(
         ) from error
     weight_bytes = sum(tensor.nbytes for tensor in module.state_dict().values())
     try:
-        with _quiet_exporter():
+        with quiet_exporter():
             torch.onnx.export(
                 module,
                 (example,),
@@ -129,7 +129,7 @@ def _downloading(model: ModelConfig) -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_exporter() -> Iterator[None]:
+def quiet_exporter() -> Iterator[None]:
     """torch's exporter warns of its own internals, which our user can do nothing about."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level

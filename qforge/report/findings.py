@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from qforge.quant.auto import AutoResult
 
 
-def write_findings(assessment: Assessment, choices: "AutoResult | None", folder: Path) -> dict[str, Any]:
+def write_findings(
+    assessment: Assessment, choices: "AutoResult | None", compiled: dict[str, Any], folder: Path
+) -> dict[str, Any]:
     """Returns what `metrics.json` holds."""
     config, model, plan = assessment.config, assessment.network.model, assessment.plan
-    metrics = assessment.metrics() | {"sizes": weight_sizes(model, plan)}
+    metrics = assessment.metrics() | {"sizes": weight_sizes(model, plan)} | compiled
     write_node_types(model.graph, plan, folder / "quant/debug")
     if config.quant.precision_analysis:
         title = f"{config.quant.precision_analysis_method} {config.quant.precision_analysis_mode}"

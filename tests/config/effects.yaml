@@ -1,0 +1,219 @@
+# For each setting, a test that shows its effect, as `file under tests/::function`.
+# A setting without an effect belongs in qforge/config/inert.py instead.
+input: test_pipeline.py::test_metrics_are_those_of_the_exported_model
+output_dir: test_pipeline.py::test_a_model_beside_the_outputs_is_kept
+output_name: test_pipeline.py::test_output_name_and_the_dumped_graph
+work_dir: test_pipeline.py::test_caches_spill_into_work_dir
+model_type: test_pipeline.py::test_a_restart_gives_the_same_program
+target_hardware:
+npu_mode: targets/axera/test_npus.py::test_npu_mode_sets_the_cores_or_the_share_of_one
+input_shapes:
+output_names: analysis/test_detector.py::test_cut_before_the_join
+seed: quant/test_quantize.py::test_the_seed_alone_decides_the_result_and_the_callers_random_state_is_kept
+plugins: quant/test_extending_page.py::test_each_command_builds_the_demo_with_its_plug_in
+model.source:
+model.name:
+model.pretrained:
+calibration.dataset: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.size: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.mean: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.std: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.format: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.color: config/test_inputs.py::test_the_shorthand_beats_every_entry
+calibration.fit:
+calibration.crop_ratio:
+eval.dataset:
+eval.size:
+eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models
+onnx_opt.disable_onnx_optimization:
+onnx_opt.enable_onnxsim:
+onnx_opt.model_check:
+onnx_opt.disable_transformation_check:
+onnx_opt.save_tensors_data:
+quant.weight_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.activation_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.end_layer_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.per_channel: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.symmetric_weights: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.symmetric_activations: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.memory_budget_gb: quant/test_quantize.py::test_spilling_to_disk_gives_the_same_plan_and_leaves_no_file
+quant.enable_equalization: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_balancing: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_solver: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_bias_correction: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_qdrop: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_auto: test_pipeline.py::test_auto_writes_layer_configs_that_give_the_same_program
+quant.extra_methods: quant/test_extending_page.py::test_the_method_beats_bias_correction_alone
+quant.init: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.auto.sqnr_db: quant/auto/test_search.py::test_an_sqnr_goal_widens_only_the_layer_that_needs_it
+quant.auto.cosine: quant/auto/test_search.py::test_a_higher_cosine_costs_more
+quant.auto.metric: quant/auto/test_search.py::test_the_users_metric_decides
+quant.auto.max_size_mb: quant/auto/test_search.py::test_a_size_budget_chooses_among_weight_widths
+quant.auto.max_latency_ms: quant/auto/test_search.py::test_a_latency_budget_holds_even_where_moving_data_takes_the_time
+quant.auto.max_wide_macs: quant/auto/test_search.py::test_a_budget_alone_buys_the_least_noise
+quant.auto.default_sqnr_db: quant/auto/test_search.py::test_the_default_goal_keeps_to_its_budget
+quant.auto.default_wide_macs: quant/auto/test_search.py::test_the_default_goal_keeps_to_its_budget
+quant.auto.slack_db: quant/auto/test_search.py::test_an_unreachable_goal_is_reported_with_a_mix_near_the_best
+quant.auto.margin: quant/auto/test_search.py::test_a_margin_buys_less_noise_with_what_is_nearly_free
+quant.auto.holdout: quant/auto/test_search.py::test_the_search_settings_take_effect
+quant.auto.probes: quant/auto/test_search.py::test_the_search_settings_take_effect
+quant.auto.tries: quant/auto/test_search.py::test_the_search_settings_take_effect
+quant.observer.percentile: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.observer.error_power: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.observer.candidates: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.observer.bins: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.observer.softmax_depth: quant/test_ranges.py::test_a_mask_saturates_and_does_not_widen_the_logits_range
+quant.equalization.sweeps: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.equalization.max_gain: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.equalization.balance_strength: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.columns: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.min_columns_per_input: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.max_columns_per_input: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.max_inputs: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.damping: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.scarcity_damping: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.shrinkage: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.restore_gain:
+quant.solver.scale_candidates: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.smallest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.largest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.search_inputs: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.error_power: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.descent_sweeps: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.search_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.pooled_weight: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.correct_shortcut: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.easy_quant.candidates: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.easy_quant.smallest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.easy_quant.largest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.easy_quant.columns: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.rounding_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.weight_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.weight_scale_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.bias_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.step_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.offset_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.regularization: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.regularization_growth:
+quant.finetune.leaning:
+quant.finetune.relative_regularization: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.warmup: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.beta_start: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.beta_end: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.scarcity_slowdown:
+quant.finetune.pooled_weight:
+quant.finetune.drop_probability: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.fisher: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.holdout: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.fast_path:
+quant.finetune.tf32:
+quant.input_configs.tensor_name: config/test_inputs.py::test_a_named_entry_beats_default
+quant.input_configs.calibration_dataset:
+quant.input_configs.calibration_format:
+quant.input_configs.calibration_size:
+quant.input_configs.calibration_mean:
+quant.input_configs.calibration_std:
+quant.layer_configs.layer_name: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.layer_names: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.op_type: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.op_types: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.start_tensor_names: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.end_tensor_names: quant/test_precision.py::test_each_selector_picks_its_layers
+quant.layer_configs.data_type: quant/test_precision.py::test_data_type_sets_the_input_and_output_data_type_the_output
+quant.layer_configs.output_data_type: quant/test_precision.py::test_data_type_sets_the_input_and_output_data_type_the_output
+quant.layer_configs.weight_data_type: quant/test_precision.py::test_weight_data_type
+quant.calibration_method: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.precision_analysis: analysis/test_diagnoses.py::test_outlier_channels_and_the_layer_that_they_hurt
+quant.precision_analysis_method: analysis/test_precision_analysis.py::test_per_layer_isolates_an_error_that_end_to_end_carries_on
+quant.precision_analysis_mode: analysis/test_precision_analysis.py::test_the_backend_mode_runs_the_integer_program
+quant.input_sample_dir: analysis/test_precision_analysis.py::test_input_sample_dir_gives_the_analysed_sample
+quant.highest_mix_precision: quant/test_precision.py::test_highest_mix_precision_yields_to_layer_configs
+quant.conv_bias_data_type: quant/test_weights.py::test_conv_bias_data_type_fp32_keeps_the_bias_exact
+quant.refine_weight_threshold: quant/test_weights.py::test_refine_weight_threshold_is_the_least_range_of_a_channel
+quant.enable_smooth_quant: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.smooth_quant_threshold: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.smooth_quant_strength: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.transformer_opt_level: quant/test_precision.py::test_transformer_opt_level
+quant.check: test_pipeline.py::test_quant_check_sees_a_type_that_a_neighbour_overruled
+quant.disable_auto_refine_scale: quant/test_weights.py::test_disable_auto_refine_scale_leaves_such_a_bias_in_float
+quant.enable_easy_quant: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.disable_quant_optimization: quant/test_annotate.py::test_disable_quant_optimization_rounds_before_the_relu_too
+quant.enable_brecq: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_lsq: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_adaround: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune_epochs: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune_block_size: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune_batch_size: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune_lr: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.device:
+quant.state_pairs: analysis/test_evaluation.py::test_a_stream_shares_its_scale_and_is_fed_its_own_state
+quant.plugin_settings: quant/test_extending_page.py::test_the_observer_gives_the_mean_and_its_deviations
+input_processors.tensor_name: config/test_inputs.py::test_mean_and_std_fall_back_separately
+input_processors.tensor_format:
+input_processors.tensor_layout:
+input_processors.src_format:
+input_processors.src_layout:
+input_processors.src_dtype:
+input_processors.src_extra_shapes.shape: lowering/test_compiler.py::test_extra_shapes_share_the_plan_and_the_weights
+input_processors.csc_mode:
+input_processors.csc_mat:
+input_processors.scale:
+input_processors.zeropoint:
+input_processors.mean:
+input_processors.std:
+input_processors.padding:
+input_processors.padding_mode:
+input_processors.padding_constant_value:
+input_processors.slicing:
+output_processors.tensor_name: config/test_inputs.py::test_a_named_entry_beats_default
+output_processors.tensor_layout:
+output_processors.dst_perm:
+output_processors.output_dtype:
+const_processors.name:
+const_processors.data:
+const_processors.data_path:
+op_processors.op_name:
+op_processors.attrs:
+quant_op_processors.op_name:
+quant_op_processors.attrs:
+compiler.static_batch_sizes: lowering/test_compiler.py::test_static_batches_share_weights_and_split_a_request_greedily
+compiler.max_dynamic_batch_size: lowering/test_compiler.py::test_dynamic_batches_double_until_the_limit_or_until_they_are_slower
+compiler.ddr_bw_limit: lowering/test_compiler.py::test_ddr_bw_limit_slows_the_transfers
+compiler.disable_ir_fix: lowering/test_compiler.py::test_disable_ir_fix_leaves_a_baked_batch_size_to_fail
+compiler.check: lowering/test_compiler.py::test_check_names_the_tensor_and_writes_no_program
+compiler.npu_perf: lowering/test_compiler.py::test_npu_perf_writes_a_trace_and_a_table_in_which_names_stay_text
+compiler.check_mode: lowering/test_compiler.py::test_check_per_layer_names_the_first_tensor_outside_the_black_list
+compiler.check_rtol: lowering/test_compiler.py::test_tolerances_let_a_difference_pass
+compiler.check_atol: lowering/test_compiler.py::test_tolerances_let_a_difference_pass
+compiler.check_cosine_simularity: lowering/test_compiler.py::test_tolerances_let_a_difference_pass
+compiler.check_tensor_black_list: lowering/test_compiler.py::test_check_per_layer_names_the_first_tensor_outside_the_black_list
+compiler.input_sample_dir: lowering/test_compiler.py::test_input_sample_dir_gives_the_checks_input
+compiler.enable_slice_mode: lowering/test_compiler.py::test_fusing_keeps_tensors_out_of_ddr
+compiler.enable_tile_mode: lowering/test_compiler.py::test_fusing_keeps_tensors_out_of_ddr
+compiler.enable_data_soft_compression: lowering/test_compiler.py::test_compression_shrinks_the_traffic_and_the_file
+compiler.compiler_group_patterns.nodes.types: lowering/test_compiler.py::test_group_patterns_fuse_what_they_match
+compiler.compiler_group_patterns.nodes.inputs: lowering/test_compiler.py::test_group_patterns_fuse_what_they_match
+compiler.compiler_group_patterns.nodes.outputs: lowering/test_compiler.py::test_group_patterns_fuse_what_they_match
+compiler.compiler_group_patterns.nodes.properties: lowering/test_compiler.py::test_group_patterns_fuse_what_they_match
+compiler.compiler_group_patterns.type: lowering/test_compiler.py::test_slices_are_whole_rows_and_tiles_need_not_be
+compiler.compiler_group_patterns.match_mode: lowering/test_compiler.py::test_group_patterns_fuse_what_they_match
+compiler.emit_c: targets/generic/test_c_interface.py::test_emit_c_is_the_default_on_the_generic_target_only
+ascend.soc_version: targets/ascend/test_target.py::test_the_script_calls_atc_for_the_configured_chip
+ascend.operators: engine/test_custom_ops.py::test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole
+ascend.missing_ops: targets/ascend/test_target.py::test_an_op_that_atc_lacks_is_handed_off_with_its_definition
+ascend.layer_cases: targets/ascend/test_target.py::test_layer_cases_cover_every_layer
+gx.compiler:
+gx.time_limit:
+gx.memory_info:
+gx.output_file:
+gx.output_type:
+gx.model_info:
+gx.npu_unit:
+gx.compress:
+gx.conv2d_compress:
+gx.compress_quant_bits:
+gx.compress_type:
+gx.fp16_out_ops:
+gx.space_optimization:
+gx.mean_shrink_ops:
+debug.dump_frontend_graph: test_pipeline.py::test_output_name_and_the_dumped_graph
