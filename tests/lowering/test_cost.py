@@ -14,6 +14,7 @@ from qforge.targets import select_target
 from scripts.architectures import ARCHITECTURES
 from scripts.architectures.builder import Builder, made_up_plan
 from scripts.fit_cost_model import FITTED_CHIPS, PRIOR, Timing, fit, left_out_errors, published_timings
+from tests.analysis.builds import small_cnn, strict_json
 
 # With one MAC, element or byte a second, a duration is a count.
 COUNTING = Hardware(
@@ -87,7 +88,8 @@ def test_more_work_takes_longer(chip):
     usual = latency(stack(), chip)
     for larger in (stack(width=96), stack(size=56), stack(kernel=5), stack(layers=3)):
         assert latency(larger, chip) > usual
-    assert latency(stack(), chip, activation_bits=16) > usual > latency(stack(group=64), chip)
+    assert latency(stack(), chip, activation_bits=16) > usual
+    assert latency(stack(256, 20), chip) > latency(stack(256, 20, group=256), chip)
 
 
 @pytest.mark.parametrize(("chip", "modes"), [("AX650", (1, 2, 3)), ("AX620E", (1, 2))])
@@ -154,3 +156,9 @@ def test_trying_a_plan_warns_nobody(heard):
     assert heard.warnings == []
     assert estimate == estimate_latency(schedule(lower(model, plan), target.hardware), target.hardware)
     assert heard.warnings
+
+
+def test_the_choice_of_precision_budgets_the_latency_that_the_build_reports(tmp_path):
+    small_cnn(tmp_path).build(target_hardware="AX650", quant__enable_auto=True, quant__auto__max_latency_ms=1)
+    metrics = strict_json(tmp_path / "out/metrics.json")
+    assert 0 < metrics["auto"]["latency_ms"] == pytest.approx(metrics["latency_ms"])
