@@ -15,7 +15,6 @@ from qforge.targets.gx.translation import Held, Rule, Translation, plain, requir
 
 MEANS = ("ReduceMean", "GlobalAveragePool", "LayerNormalization", "RMSNormalization")
 
-_MOST_ROWS = 255
 _LARGEST_POWER = 8
 
 _Function = Callable[[Emitter, Tensor, ir.Node], Tensor]
@@ -91,13 +90,8 @@ def _dense(to: Translation, node: ir.Node) -> Held:
             x, order = flatten.inputs[0], held_order
             weight = weight.reshape(-1, *image[1:]).transpose(order).reshape(weight.shape)
     rows = emit.reshape(to.tensor(x, order), (math.prod(shape_of(node.inputs[0])[:-1]), weight.shape[1]))
-    kernel, parts = to.kernel(weight.T, node), []
-    for start in range(0, rows.shape[0], _MOST_ROWS):
-        some = emit.slice(rows, 0, start, min(_MOST_ROWS, rows.shape[0] - start))
-        shape = (some.shape[0], len(weight))
-        parts.append(
-            to.biased(emit.op("MatMul", [some, kernel], shape, transpose_a=False, transpose_b=False), bias)
-        )
+    kernel = to.kernel(weight.T, node)
+    parts = [to.biased(_product(emit, some, kernel), bias) for some in emit.batches(rows)]
     shape = shape_of(node.outputs[0])
     return Held(emit.reshape(emit.concat(parts, 0), shape), plain(len(shape)))
 
@@ -111,10 +105,16 @@ def _matmul(to: Translation, node: ir.Node) -> Held:
         emit.reshape(emit.expand(side, stack + side.shape[-2:]), (math.prod(stack), *side.shape[-2:]))
         for side in (left, right)
     ]
-    result = (math.prod(stack), left.shape[-2], right.shape[-1])
-    return Held(
-        emit.reshape(emit.op("BatchMatMulV2", sides, result, adj_x=False, adj_y=False), shape),
-        plain(len(shape)),
+    products = []
+    for index in range(math.prod(stack)):  # gxnpuc has no product of two stacks
+        rows, matrix = (emit.reshape(emit.slice(side, 0, index, 1), side.shape[1:]) for side in sides)
+        products += [_product(emit, some, matrix) for some in emit.batches(rows)]
+    return Held(emit.reshape(emit.concat(products, 0), shape), plain(len(shape)))
+
+
+def _product(emit: Emitter, left: Tensor, right: Tensor) -> Tensor:
+    return emit.op(
+        "MatMul", [left, right], (left.shape[0], right.shape[1]), transpose_a=False, transpose_b=False
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qforge.config.gx import GxConfig
 from qforge.errors import UserError
+from qforge.models.named import models_folder
 
 CONFIG_FILE = "config.yaml"
 
@@ -64,8 +65,7 @@ def find_compiler(settings: GxConfig) -> Compiler | None:
 
 def toolchain_folder() -> Path:
     """Where `make gx-toolchain` installs."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("QFORGE_CACHE") or home / "qforge") / "gx-toolchain"
+    return models_folder().with_name("gx-toolchain")
 
 
 def _complaint(*streams: str) -> str:

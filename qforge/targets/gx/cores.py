@@ -67,7 +67,7 @@ class Core:
 
 _EVERY_CORE = frozenset(
     {
-        *("Add", "Sub", "Mul", "Sum", "Relu", "Sigmoid", "Tanh", "BiasAdd", "MatMul", "BatchMatMulV2"),
+        *("Add", "Sub", "Mul", "Sum", "Relu", "Sigmoid", "Tanh", "BiasAdd", "MatMul"),
         *("Conv2D", "DepthwiseConv2dNative", "Identity", "Reshape", "Transpose", "ConcatV2", "StridedSlice"),
     }
 )

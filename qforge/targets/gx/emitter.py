@@ -92,11 +92,22 @@ class Emitter(GraphDef):
             if (found := order.index(axis)) != place:
                 parts = order[:place], order[place:found], order[found:]
                 count, rows, columns = (math.prod(x.shape[n] for n in part) for part in parts)
-                stack, swap = ((count,), [0, 2, 1]) if count > 1 else ((), [1, 0])
-                inputs = [self.reshape(moved, (*stack, rows, columns)), self.integers(swap)]
-                moved = self.op("Transpose", inputs, (*stack, columns, rows), Tperm=INT32)
+                stack = self.reshape(moved, (count, rows, columns))
+                moved = self.concat([self._swap(some) for some in self.batches(stack)], 0)
                 order = parts[0] + parts[2] + parts[1]
         return self.reshape(moved, [x.shape[axis] for axis in perm])
+
+    def _swap(self, stack: Tensor) -> Tensor:
+        count, rows, columns = stack.shape
+        leading, perm = ((count,), [0, 2, 1]) if count > 1 else ((), [1, 0])
+        inputs = [self.reshape(stack, (*leading, rows, columns)), self.integers(perm)]
+        swapped = self.op("Transpose", inputs, (*leading, columns, rows), Tperm=INT32)
+        return self.reshape(swapped, (count, columns, rows))
+
+    def batches(self, x: Tensor) -> list[Tensor]:
+        """`x`, cut along its first axis into the largest pieces that the core takes at once."""
+        size, most = x.shape[0], self.core.largest_batch
+        return [self.slice(x, 0, start, min(most, size - start)) for start in range(0, size, most)]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         if len(parts) == 1:

@@ -79,7 +79,7 @@ CASES = {
     "upsample": after_conv('y = Resize (c, "", s)', s=np.array([1.0, 1, 2, 3])),
     "layer_norm": after_conv("y = LayerNormalization (c, s, b)", FLOAT_CORES, s=(6,), b=(6,)),
     "product": case((2, 3, 4), "t = Transpose <perm=[0,2,1]> (x) y = MatMul (x, t)"),
-    "many_rows": case((300, 4), "y = MatMul (x, w)", w=(4, 3)),
+    "many_rows": case((300, 4), "y = MatMul (x, w)", FLOAT_CORES, w=(4, 3)),
     "gru": case(
         (3, 1, 4),
         "y = GRU <hidden_size=5, linear_before_reset=1> (x, w, r, b)",
