@@ -57,6 +57,7 @@ def _methods(quant: QuantConfig) -> list[tuple[bool, str, str]]:
 
     return [
         (learns, "finetune_* finetune.* init", "no learned method is on"),
+        (quant.device != "cpu", "finetune.fast_path finetune.tf32", "quant.device is cpu"),
         (quant.init == "solve", "finetune.leaning", "quant.init is nearest"),
         (quant.enable_qdrop, "finetune.drop_probability", "QDrop is off"),
         (quant.enable_lsq, "finetune.weight_rate finetune.offset_rate", "LSQ is off"),

@@ -5,31 +5,31 @@ output_dir: test_pipeline.py::test_a_model_beside_the_outputs_is_kept
 output_name: test_pipeline.py::test_output_name_and_the_dumped_graph
 work_dir: test_pipeline.py::test_caches_spill_into_work_dir
 model_type: test_pipeline.py::test_a_restart_gives_the_same_program
-target_hardware:
+target_hardware: test_pipeline.py::test_types_that_the_new_target_lacks_are_refused
 npu_mode: targets/axera/test_npus.py::test_npu_mode_sets_the_cores_or_the_share_of_one
-input_shapes:
+input_shapes: frontend/test_passes.py::test_input_shapes_override_static_ones
 output_names: analysis/test_detector.py::test_cut_before_the_join
 seed: quant/test_quantize.py::test_the_seed_alone_decides_the_result_and_the_callers_random_state_is_kept
 plugins: quant/test_extending_page.py::test_each_command_builds_the_demo_with_its_plug_in
-model.source:
-model.name:
-model.pretrained:
+model.source: models/test_resolve_model.py::test_a_timm_model_is_exported_once_with_its_own_preprocessing
+model.name: models/test_resolve_model.py::test_a_timm_model_is_exported_once_with_its_own_preprocessing
+model.pretrained: models/test_resolve_model.py::test_pretrained_downloads_into_our_cache_and_a_failure_is_explained
 calibration.dataset: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.size: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.mean: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.std: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.format: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.color: config/test_inputs.py::test_the_shorthand_beats_every_entry
-calibration.fit:
-calibration.crop_ratio:
-eval.dataset:
-eval.size:
+calibration.fit: data/test_images.py::test_stretch_center_crop_and_letterbox
+calibration.crop_ratio: data/test_images.py::test_center_crop_is_a_resize_of_the_shorter_side_then_a_crop
+eval.dataset: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
+eval.size: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
 eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models
-onnx_opt.disable_onnx_optimization:
-onnx_opt.enable_onnxsim:
-onnx_opt.model_check:
-onnx_opt.disable_transformation_check:
-onnx_opt.save_tensors_data:
+onnx_opt.disable_onnx_optimization: frontend/test_passes.py::test_disable_onnx_optimization_does_only_what_canonical_form_needs
+onnx_opt.enable_onnxsim: frontend/test_passes.py::test_enable_onnxsim_runs_onnxslim
+onnx_opt.model_check: frontend/test_passes.py::test_model_check_refuses_what_we_would_put_up_with
+onnx_opt.disable_transformation_check: frontend/test_passes.py::test_the_transformation_check_catches_a_wrong_rule_unless_disabled
+onnx_opt.save_tensors_data: frontend/test_loading.py::test_save_tensors_data_maps_the_weights_from_work_dir
 quant.weight_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.activation_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.end_layer_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
@@ -73,7 +73,7 @@ quant.solver.max_inputs: quant/test_quantize.py::test_each_setting_changes_the_p
 quant.solver.damping: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.scarcity_damping: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.shrinkage: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.solver.restore_gain:
+quant.solver.restore_gain: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.scale_candidates: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.smallest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.largest_scale: quant/test_quantize.py::test_each_setting_changes_the_plan
@@ -94,25 +94,25 @@ quant.finetune.bias_rate: quant/test_quantize.py::test_each_setting_changes_the_
 quant.finetune.step_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.offset_rate: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.regularization: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.finetune.regularization_growth:
-quant.finetune.leaning:
+quant.finetune.regularization_growth: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.leaning: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.relative_regularization: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.warmup: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.beta_start: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.beta_end: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.finetune.scarcity_slowdown:
-quant.finetune.pooled_weight:
+quant.finetune.scarcity_slowdown: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.pooled_weight: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.drop_probability: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.fisher: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune.holdout: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.finetune.fast_path:
-quant.finetune.tf32:
+quant.finetune.fast_path: engine/test_devices.py::test_the_fast_path_is_taken_on_cuda_unless_it_is_turned_off
+quant.finetune.tf32: engine/test_devices.py::test_only_gradient_steps_are_taken_in_tf32
 quant.input_configs.tensor_name: config/test_inputs.py::test_a_named_entry_beats_default
-quant.input_configs.calibration_dataset:
-quant.input_configs.calibration_format:
-quant.input_configs.calibration_size:
-quant.input_configs.calibration_mean:
-quant.input_configs.calibration_std:
+quant.input_configs.calibration_dataset: data/test_calibration.py::test_inputs_are_paired_by_name_not_by_place
+quant.input_configs.calibration_format: data/test_calibration.py::test_inputs_are_paired_by_name_not_by_place
+quant.input_configs.calibration_size: data/test_calibration.py::test_inputs_are_paired_by_name_not_by_place
+quant.input_configs.calibration_mean: lowering/test_processors.py::test_u8_nhwc_at_run_time_gives_the_bytes_that_calibration_saw
+quant.input_configs.calibration_std: lowering/test_processors.py::test_u8_nhwc_at_run_time_gives_the_bytes_that_calibration_saw
 quant.layer_configs.layer_name: quant/test_precision.py::test_each_selector_picks_its_layers
 quant.layer_configs.layer_names: quant/test_precision.py::test_each_selector_picks_its_layers
 quant.layer_configs.op_type: quant/test_precision.py::test_each_selector_picks_its_layers
@@ -145,37 +145,36 @@ quant.finetune_epochs: quant/test_quantize.py::test_each_setting_changes_the_pla
 quant.finetune_block_size: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune_batch_size: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.finetune_lr: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.device:
+quant.device: engine/test_devices.py::test_scales_and_tensors_share_a_device_through_every_exporter
 quant.state_pairs: analysis/test_evaluation.py::test_a_stream_shares_its_scale_and_is_fed_its_own_state
 quant.plugin_settings: quant/test_extending_page.py::test_the_observer_gives_the_mean_and_its_deviations
 input_processors.tensor_name: config/test_inputs.py::test_mean_and_std_fall_back_separately
-input_processors.tensor_format:
-input_processors.tensor_layout:
-input_processors.src_format:
-input_processors.src_layout:
-input_processors.src_dtype:
+input_processors.tensor_format: lowering/test_processors.py::test_limited_range_matches_opencv
+input_processors.tensor_layout: lowering/test_processors.py::test_a_stated_nhwc_model_is_fed_nchw_by_default
+input_processors.src_format: lowering/test_processors.py::test_limited_range_matches_opencv
+input_processors.src_layout: lowering/test_processors.py::test_u8_nhwc_at_run_time_gives_the_bytes_that_calibration_saw
+input_processors.src_dtype: lowering/test_processors.py::test_every_src_dtype
 input_processors.src_extra_shapes.shape: lowering/test_compiler.py::test_extra_shapes_share_the_plan_and_the_weights
-input_processors.csc_mode:
-input_processors.csc_mat:
-input_processors.scale:
-input_processors.zeropoint:
-input_processors.mean:
-input_processors.std:
-input_processors.padding:
-input_processors.padding_mode:
-input_processors.padding_constant_value:
-input_processors.slicing:
+input_processors.csc_mode: lowering/test_processors.py::test_a_grey_model_takes_the_luma
+input_processors.csc_mat: lowering/test_processors.py::test_a_matrix_matches_opencv_whatever_the_packing
+input_processors.scale: lowering/test_processors.py::test_scale_and_zeropoint_come_before_mean_and_std
+input_processors.zeropoint: lowering/test_processors.py::test_scale_and_zeropoint_come_before_mean_and_std
+input_processors.mean: lowering/test_processors.py::test_scale_and_zeropoint_come_before_mean_and_std
+input_processors.std: lowering/test_processors.py::test_scale_and_zeropoint_come_before_mean_and_std
+input_processors.padding: lowering/test_processors.py::test_slicing_and_padding_count_the_models_axes_and_pad_in_pixels
+input_processors.padding_mode: config/test_validation.py::test_constant_is_the_only_padding_mode
+input_processors.padding_constant_value: lowering/test_processors.py::test_slicing_and_padding_count_the_models_axes_and_pad_in_pixels
+input_processors.slicing: lowering/test_processors.py::test_slicing_and_padding_count_the_models_axes_and_pad_in_pixels
 output_processors.tensor_name: config/test_inputs.py::test_a_named_entry_beats_default
-output_processors.tensor_layout:
-output_processors.dst_perm:
-output_processors.output_dtype:
-const_processors.name:
-const_processors.data:
-const_processors.data_path:
-op_processors.op_name:
-op_processors.attrs:
-quant_op_processors.op_name:
-quant_op_processors.attrs:
+output_processors.dst_perm: lowering/test_processors.py::test_dst_perm_reorders_an_output
+output_processors.output_dtype: lowering/test_processors.py::test_a_u8_output_is_the_grids_own_codes
+const_processors.name: frontend/test_processors.py::test_constants_are_replaced_inline_and_from_each_kind_of_file
+const_processors.data: frontend/test_processors.py::test_constants_are_replaced_inline_and_from_each_kind_of_file
+const_processors.data_path: frontend/test_processors.py::test_constants_are_replaced_inline_and_from_each_kind_of_file
+op_processors.op_name: frontend/test_processors.py::test_the_example_in_pulsar2s_manual
+op_processors.attrs: frontend/test_processors.py::test_the_example_in_pulsar2s_manual
+quant_op_processors.op_name: frontend/test_processors.py::test_quant_op_processors_find_a_fused_node_by_any_original_name
+quant_op_processors.attrs: frontend/test_processors.py::test_quant_op_processors_find_a_fused_node_by_any_original_name
 compiler.static_batch_sizes: lowering/test_compiler.py::test_static_batches_share_weights_and_split_a_request_greedily
 compiler.max_dynamic_batch_size: lowering/test_compiler.py::test_dynamic_batches_double_until_the_limit_or_until_they_are_slower
 compiler.ddr_bw_limit: lowering/test_compiler.py::test_ddr_bw_limit_slows_the_transfers
@@ -202,18 +201,18 @@ ascend.soc_version: targets/ascend/test_target.py::test_the_script_calls_atc_for
 ascend.operators: engine/test_custom_ops.py::test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole
 ascend.missing_ops: targets/ascend/test_target.py::test_an_op_that_atc_lacks_is_handed_off_with_its_definition
 ascend.layer_cases: targets/ascend/test_target.py::test_layer_cases_cover_every_layer
-gx.compiler:
-gx.time_limit:
-gx.memory_info:
-gx.output_file:
-gx.output_type:
-gx.model_info:
-gx.npu_unit:
-gx.compress:
-gx.conv2d_compress:
-gx.compress_quant_bits:
-gx.compress_type:
-gx.fp16_out_ops:
-gx.space_optimization:
-gx.mean_shrink_ops:
+gx.compiler: targets/gx/test_handoff.py::test_a_failing_compiler_is_explained
+gx.time_limit: targets/gx/test_handoff.py::test_a_failing_compiler_is_explained
+gx.memory_info: targets/gx/test_handoff.py::test_the_memory_table_is_printed_on_request
+gx.output_file: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.output_type: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.model_info: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.npu_unit: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.compress: targets/gx/test_handoff.py::test_compression_sets_the_weight_types
+gx.conv2d_compress: targets/gx/test_handoff.py::test_compression_sets_the_weight_types
+gx.compress_quant_bits: targets/gx/test_handoff.py::test_compression_sets_the_weight_types
+gx.compress_type: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.fp16_out_ops: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.space_optimization: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
+gx.mean_shrink_ops: targets/gx/test_handoff.py::test_a_mean_divides_first_when_named_or_when_its_sum_is_large
 debug.dump_frontend_graph: test_pipeline.py::test_output_name_and_the_dumped_graph

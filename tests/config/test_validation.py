@@ -7,6 +7,7 @@ from qforge.config import validate
 from qforge.config.inert import INERT
 from qforge.config.schema import BuildConfig, DataType, InputProcessor, LayerConfig, QuantConfig
 from qforge.config.tree import walk
+from qforge.config.unused import warn_about_unused_settings
 from qforge.config.validation import checked
 from qforge.errors import UserError
 
@@ -88,10 +89,28 @@ def test_repeated_entries_warn(heard):
 
 @pytest.mark.parametrize("key", INERT)
 def test_a_setting_that_does_nothing_says_so(key, heard):
-    setting = dict(walk())[key]
+    settings = dict(walk())
+    setting = settings[key]
     others = [choice for choice in setting.allowed if choice != setting.default]
     data = {} if setting.is_section else others[0] if others else int(setting.default != 1)
-    for name in reversed(key.split(".")):
-        data = {name: data}
+    parent, _, name = key.rpartition(".")
+    data = {name: data}
+    if parent:
+        data = {parent: [data] if settings[parent].is_list else data}
     validate(checked(data))
     assert heard.warnings == [f"{key} has no effect here: {INERT[key]}."]
+
+
+def test_constant_is_the_only_padding_mode():
+    validate(checked({"input_processors": [{"padding_mode": "constant"}]}))
+    with pytest.raises(UserError, match="padding_mode"):
+        validate(checked({"input_processors": [{"padding_mode": "edge"}]}))
+
+
+@pytest.mark.parametrize("key", ["fast_path", "tf32"])
+def test_a_setting_for_cuda_warns_on_the_cpu(key, heard):
+    for device in ("cuda:0", "cpu"):
+        assert not heard.warnings
+        quant = {"device": device, "enable_brecq": True, "finetune": {key: False}}
+        warn_about_unused_settings(checked({"quant": quant}))
+    assert heard.warnings == [f"These settings have no effect: quant.finetune.{key} (quant.device is cpu)."]

@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -14,7 +15,10 @@ from qforge import pipeline
 from qforge.engine.device import open_device, tf32
 from qforge.errors import UserError
 from qforge.frontend.reference import ReferenceSession
+from qforge.quant.learning import loop
+from qforge.quant.learning.training import Training
 from tests.end_to_end.project import TINY, classifier, contents, write_samples
+from tests.engine.blocks import plan_for, settings_for
 from tests.engine.pretend_gpu import second_device
 
 METHODS = {
@@ -100,3 +104,21 @@ def test_tf32_is_switched_for_products_and_convolutions_and_back():
         with tf32(allowed):
             assert flags() == (allowed, allowed)
         assert flags() == before
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_only_gradient_steps_are_taken_in_tf32(allowed, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(Training, "step", lambda _: seen.add(torch.backends.cuda.matmul.allow_tf32))
+    with tf32(False):
+        plan_for(settings_for("brecq", tf32=allowed))
+        assert not torch.backends.cuda.matmul.allow_tf32
+    assert seen == {allowed}
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("wanted", [True, False])
+def test_the_fast_path_is_taken_on_cuda_unless_it_is_turned_off(name, wanted):
+    with mock.patch.object(loop, "accelerated", wraps=loop.accelerated) as accelerated:
+        plan_for(settings_for("brecq", fast_path=wanted), open_device(name))
+    assert accelerated.called == (wanted and name != "cpu")

@@ -334,9 +334,8 @@ def test_an_output_without_a_grid_is_cast():
     assert out_of((2,), dtype="int64", output_dtype="FP32").apply(classes).dtype == np.float32
 
 
-def test_an_outputs_tensor_layout_says_that_it_moves_nothing(heard):
+def test_an_outputs_tensor_layout_moves_nothing():
     assert out_of(IMAGE, tensor_layout="NHWC").steps == ()
-    assert "dst_perm reorders" in heard.warnings[0]
 
 
 def test_a_processor_for_a_missing_tensor_is_refused():

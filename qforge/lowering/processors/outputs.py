@@ -17,9 +17,6 @@ def output_chain(config: BuildConfig, spec: TensorSpec, grid: Grid | None) -> Ch
     """The chain takes the output's real values. `grid` is the one they lie on, if any is known."""
     processor = output_processor(config, spec.name)
     where = f"The output processor of {spec.name!r}"
-    if processor.tensor_layout is not None:
-        events.warn(f"{where}: tensor_layout only labels the output for Pulsar2. dst_perm reorders it.")
-
     axes = list(range(len(spec.shape)))
     perm = list(processor.dst_perm) or axes
     if sorted(perm) != axes:
