@@ -78,7 +78,6 @@ def test_weights_with_no_wider_type_get_the_solver(tmp_path, capsys):
 
 
 def test_scores_joined_with_boxes(tmp_path, capsys):
-    """Fault report 1."""
     model = as_written(
         """g (float[1,3,8,8] x) => (float[1,64,6] y) {
             b = Conv(x, w1)  unit = Sigmoid(b)  boxes = Mul(unit, size)  c = Conv(x, w2)  scores = Sigmoid(c)
@@ -122,7 +121,6 @@ def attention(folder, masking, sentinel):
     "masking", ["masked = Add(logits, mask)", "masked = Where(hidden, sentinel, logits)"]
 )
 def test_a_mask_of_the_lowest_float_leaves_the_logits_their_grid(tmp_path, masking, sentinel):
-    """Fault report 2."""
     made, hidden = attention(tmp_path, masking, sentinel)
     assert kinds(made.build().metrics) == []
     for file in ("compiled.qfx", "quant/model.qdq.onnx"):
@@ -136,6 +134,13 @@ def test_a_mask_that_comes_in_early(tmp_path, capsys):
     assert kinds(before) == ["mask_constant"] and before["outputs"]["y"]["sqnr_db"] < 10
     assert kinds(build(made, *printed(capsys)[0])) == []
     assert sqnr(made.run()["y"], made.run(tmp_path / "out/compiled.qfx")["y"]) > 25
+
+
+def test_a_mask_on_a_grid_that_is_fine_enough_draws_none(tmp_path):
+    made, _ = attention(tmp_path, "early = Add(logits, mask)  masked = Add(early, bias)", -1e4)
+    assert kinds(build(made)) == ["mask_constant"]
+    wide = build(made, "quant.activation_bits=16")
+    assert kinds(wide) == [] and wide["outputs"]["y"]["sqnr_db"] > 30
 
 
 @pytest.mark.parametrize(("mean", "std"), [(0, 1), (0.13, 0.31), (0, 255 * 255)])

@@ -13,6 +13,7 @@ from qforge.quant.plan import Edge, Grid, QuantPlan
 
 _LOGIT_PATH = MOVES_DATA | {"Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip"}
 _MASKED = -500.0  # no real logit lies below this
+_HARMFUL_STEP = 0.25  # half of it, the worst rounding error, changes a probability by 13%
 
 
 def find_mask_constants(network: Network, plan: QuantPlan) -> Iterator[Diagnosis]:
@@ -42,7 +43,7 @@ def _stretched_readers(softmax: ir.Node, plan: QuantPlan) -> dict[ir.Node, Grid]
     def reads_logits(node: ir.Node) -> bool:
         indices = [index for index, value in data_inputs(node).items() if is_logits(value)]
         for grid in filter(None, (plan.edge_grid(Edge(name_of(node), index)) for index in indices)):
-            if node.op_type not in MOVES_DATA and grid.scale * (grid.dtype.qmin - grid.zero_point) < _MASKED:
+            if node.op_type not in MOVES_DATA and _is_stretched(grid):
                 readers[node] = grid
         return bool(indices)
 
@@ -59,3 +60,8 @@ def _stretched_readers(softmax: ir.Node, plan: QuantPlan) -> dict[ir.Node, Grid]
     reads_logits(softmax)
     is_masked = mask_constants(softmax) or any(value.is_graph_input() for value in carries)
     return readers if is_masked else {}
+
+
+def _is_stretched(grid: Grid) -> bool:
+    """A 16-bit grid may hold a mask and still be fine enough for the logits."""
+    return grid.scale * (grid.dtype.qmin - grid.zero_point) < _MASKED and grid.scale > _HARMFUL_STEP
