@@ -61,6 +61,8 @@ class Assessment:
         return layer_errors(self.network, self.plan, layers, self.data.probes, alone=alone, program=program)
 
     def _scores(self) -> dict[str, Any]:
+        # After running out of memory, `retrying` halves only the batch of `network`.
+        self.original.batch_size = min(self.original.batch_size, self.network.batch_size)
         samples, state_pairs = self.data.scored, self.config.quant.state_pairs
         if samples is None:
             return {"outputs": {}}

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from qforge.analysis import assessment
 from qforge.engine.cache import Storage
 from qforge.engine.network import Network
 from qforge.quant.layerwise.solver import Solver
 from qforge.quant.learning.training import Training
+from tests.analysis.builds import small_cnn
 from tests.engine.blocks import plan_for, residual_unit, settings_for
 from tests.graphs import CPU
 
@@ -68,3 +70,13 @@ def test_a_solver_that_does_not_fit_beside_the_caches_moves_them(monkeypatch):
     monkeypatch.setattr(Storage, "leave_device", leave_device)
     fail_when(monkeypatch, Solver, "fit", lambda *_: not leave_device.called)
     assert plan_for(settings_for("solver")).weights
+
+
+def test_scoring_shrinks_the_batch_of_the_float_network_too(tmp_path, monkeypatch):
+    def too_large(original, network, *_):
+        assert original is not network
+        return original.batch_size > 2
+
+    fail_when(monkeypatch, assessment, "evaluate", too_large)
+    built = small_cnn(tmp_path, outlier=200).build(quant__enable_equalization=True)
+    assert built.metrics["outputs"]["y"]["sqnr_db"] > 0
