@@ -34,3 +34,8 @@ def file_stems(tensor_names: Iterable[str]) -> dict[str, str]:
         taken.add(stem)
         stems[name] = stem
     return stems
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("QFORGE_CACHE") or Path(caches) / "qforge")

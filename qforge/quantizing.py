@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from qforge.quant.auto import AutoResult
 
 
-class Quantized(NamedTuple):
+class PlannedNetwork(NamedTuple):
     network: Network
     """The one that `plan` describes."""
     plan: QuantPlan
@@ -29,10 +29,10 @@ class Quantized(NamedTuple):
 
 def quantize_or_resume(
     config: BuildConfig, prepared: Prepared, original: Network, data: BuildData, stage: Path
-) -> Quantized:
+) -> PlannedNetwork:
     if given := prepared.quantized:
         is_original = given.model is original.model
-        return Quantized(original if is_original else Network(given.model, original.device), given.plan)
+        return PlannedNetwork(original if is_original else Network(given.model, original.device), given.plan)
     settings, scheme, choices = config.quant, prepared.target.scheme, None
     work_folder = _usable(Path(config.work_dir)) if config.work_dir else stage
     network = equalize(original, data.feeds, settings)
@@ -46,7 +46,7 @@ def quantize_or_resume(
         plan = quantize(network, data.feeds, settings, scheme, config.seed, work_folder)
     if settings.check and not scheme.dictates_types:
         check_types(network.model.graph, plan, settings, scheme)
-    return Quantized(network, plan, choices)
+    return PlannedNetwork(network, plan, choices)
 
 
 def _usable(folder: Path) -> Path:

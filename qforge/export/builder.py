@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.frontend.naming import Namespace
 from qforge.graph import name_of
 
 
@@ -17,12 +18,13 @@ class GraphBuilder:
         self.graph = graph
         nodes = list(graph.all_nodes())
         graphs = [graph, *graph.subgraphs()]
-        self._taken = {
-            *(node.name for node in nodes),
-            *(value.name for node in nodes for value in node.outputs),
-            *(value.name for scope in graphs for value in scope.inputs),
-            *(name for scope in graphs for name in scope.initializers),
-        }
+        self._names = Namespace(
+            [
+                *nodes,
+                *(value for node in nodes for value in node.outputs),
+                *(value for scope in graphs for value in (*scope.inputs, *scope.initializers.values())),
+            ]
+        )
         self._constants: dict[tuple[np.dtype, tuple[int, ...], bytes], ir.Value] = {}
         self._following: ir.Node | None = graph[0] if len(graph) else None
         self._metadata: dict[str, str] = {}
@@ -34,12 +36,7 @@ class GraphBuilder:
         self._following, self._metadata = following, dict(node.metadata_props)
 
     def unique(self, name: str) -> str:
-        candidate, count = name, 1
-        while candidate in self._taken:
-            count += 1
-            candidate = f"{name}_{count}"
-        self._taken.add(candidate)
-        return candidate
+        return self._names.fresh(name)
 
     def constant(self, name: str, array: np.ndarray) -> ir.Value:
         """An initializer. Equal arrays of one type are stored once, under the first one's name."""

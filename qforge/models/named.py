@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from qforge import events
 from qforge.config.schema import ModelConfig
 from qforge.errors import UserError
-from qforge.files import file_stems
+from qforge.files import cache_folder, file_stems
 
 INPUT_NAME = "input"
 OUTPUT_NAME = "logits"
@@ -27,8 +26,7 @@ class ImageModel:
 
 
 def models_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("QFORGE_CACHE") or Path(caches) / "qforge") / "models"
+    return cache_folder() / "models"
 
 
 def exported(model: ModelConfig, shape: tuple[int, ...] | None, seed: int) -> ImageModel:

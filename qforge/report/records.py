@@ -1,8 +1,7 @@
-"""`build_context.json` and the sizes in `metrics.json`: what a later reader needs to trust or repeat a build."""
+"""`build_context.json`: what a later reader needs to trust or repeat a build."""
 
 import hashlib
 import json
-import math
 import platform
 import time
 from collections.abc import Iterator
@@ -16,8 +15,7 @@ import onnx_ir as ir
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
-from qforge.graph import constant_of, name_of
-from qforge.quant.plan import Edge, QuantPlan
+from qforge.graph import name_of
 
 _PACKAGES = ("qforge", "torch", "numpy", "onnx", "onnx-ir", "onnxruntime", "hydra-core")
 
@@ -46,25 +44,6 @@ def build_context(
         "seconds": seconds,
         "files": files,
     }
-
-
-def weight_sizes(model: ir.Model, plan: QuantPlan) -> dict[str, int]:
-    """Every float constant as it is, and as packed codes with their scales where the plan rounds it."""
-    before: dict[str, int] = {}
-    after: dict[str, int] = {}
-    for node in model.graph:
-        layer = plan.weights.get(name_of(node))
-        for index, value in enumerate(node.inputs):
-            data = constant_of(value)
-            if data is None or data.dtype.kind != "f":
-                continue
-            before[name_of(value)] = data.nbytes
-            grid = plan.edge_grid(Edge(name_of(node), index))
-            if layer and index == 1:
-                after[name_of(value)] = math.ceil(data.size * layer.dtype.bits / 8) + layer.scale.nbytes
-            else:
-                after[name_of(value)] = math.ceil(data.size * grid.dtype.bits / 8) if grid else data.nbytes
-    return {"float_weight_bytes": sum(before.values()), "weight_bytes": sum(after.values())}
 
 
 def write_json(data: dict[str, Any], path: Path) -> None:
