@@ -171,7 +171,7 @@ def test_auto_writes_layer_configs_that_give_the_same_program(tmp_path):
 
 
 def test_an_override_is_never_ignored_silently(cnn, heard):
-    """Fault report 30: a type that the op lacks, a misspelt name, and a node that was fused away."""
+    """A type that the op lacks, a misspelt name, and a node that was fused away."""
     lacking = [{"op_type": "Tanh", "data_type": "FP32"}]
     folder = cnn.build(quant__layer_configs=lacking).output_dir
     assert any("has no FP32 input for Tanh" in warning for warning in heard.warnings)

@@ -113,7 +113,6 @@ def test_with_nms_on_the_cpu(tmp_path, monkeypatch, target):
 
 
 def test_a_second_reader_of_sigmoid_costs_no_confidence(tmp_path):
-    """Fault report 27."""
     model = as_written(
         """g (float[1,2,8,8] x) => (float[1,2,8,8] scores, float[1,1,8,8] total) {
             logits = Conv(x, w, b)  scores = Sigmoid(logits)  total = ReduceSum(scores, axes)

@@ -164,7 +164,7 @@ def two_layers_with_one_bias():
     return model, layer, QuantPlan(grids, {"x": "x", "z": "z"}, {}, {"one": layer, "two": layer})
 
 
-def test_fault_4_layers_that_share_a_bias_each_get_their_own_codes():
+def test_layers_that_share_a_bias_each_get_their_own_codes():
     model, layer, plan = two_layers_with_one_bias()
     exported = to_qdq(model, plan)
     one, two = (node_named(exported, name).inputs[2].producer().inputs for name in ("one", "two"))
@@ -174,7 +174,7 @@ def test_fault_4_layers_that_share_a_bias_each_get_their_own_codes():
         np.testing.assert_allclose(output[0, :, 0], layer.bias, rtol=1e-6)
 
 
-def test_fault_6_new_names_never_take_an_existing_tensors():
+def test_new_names_never_take_an_existing_tensors():
     model, layer, plan = two_layers_with_one_bias()
     exported, feed = to_qdq(model, plan), feed_for(model)
     graph = exported.graph
@@ -186,7 +186,7 @@ def test_fault_6_new_names_never_take_an_existing_tensors():
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 64, 1), (4, 4, 1), (4, 4, 2), (4, 4, 4)])
-def test_fault_20_conv_transpose_scales_follow_the_output_channels(inputs, outputs, groups):
+def test_conv_transpose_scales_follow_the_output_channels(inputs, outputs, groups):
     shape = (inputs, outputs // groups, 2)
     text = f"""g (float[1,{inputs},3] x) => (float[1,{outputs},4] y) {{
         y = ConvTranspose <group = {groups}> (x, w, b)

@@ -41,7 +41,7 @@ def test_generic_has_no_limits_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_fault_28_a_long_axis_is_refused_by_node_and_limit(monkeypatch):
+def test_a_long_axis_is_refused_by_node_and_limit(monkeypatch):
     monkeypatch.setattr(targets, "_factories", dict(targets._factories))
     register_target("tiny", lambda config: Target(Scheme("tiny"), [longest_axis(8192)]))
     with pytest.raises(ValueError, match="already"):

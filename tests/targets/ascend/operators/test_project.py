@@ -57,7 +57,7 @@ def test_a_generated_project_runs_a_fixed_order_case_once_its_kernel_is_filled_i
     kernel = tmp_path / "op_kernel/scale_custom.cpp"
     body = """for (int i = AscendC::GetBlockIdx(); i < tilingData.length && !optional_in; i += 8)
         y_out_gm.SetValue(i, required_in_gm.GetValue(i) * tilingData.attr_float); //"""
-    kernel.write_text(kernel.read_text().replace("// TODO", body))
+    kernel.write_text(kernel.read_text().replace("// Compute", body))
     x = np.arange(20, dtype=np.float16).reshape(4, 5)
     left_out = {"name": "optional", "param_type": "optional", "shape": None, "data_file": "", "ignore": True}
     case = {
