@@ -8,9 +8,9 @@ resnet18:
   - peer=onnxruntime quant.weight_bits=4
   - quant=minmax target=ax650 quant.weight_bits=4
   - quant=adaround target=ax650 quant.weight_bits=4 quant.init=nearest
+  - quant=solve target=ax650 quant.weight_bits=4
   - quant=adaround target=ax650 quant.weight_bits=4
   - quant=solve target=generic quant.weight_bits=4
-  - quant=adaround target=generic quant.weight_bits=4
   - quant=brecq target=generic quant.weight_bits=4
   - quant=qdrop target=generic quant.weight_bits=4
   - quant=lsq target=generic quant.weight_bits=4

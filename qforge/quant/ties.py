@@ -15,7 +15,7 @@ _NUDGE = 1 + 2**-12
 
 
 def break_ties(nodes: Iterable[ir.Node], plan: QuantPlan) -> None:
-    """After a saturated ReLU6, scales can stand in a whole ratio, and then up to half of all results are ties.
+    """After a saturated ReLU6, scales can stand in a whole ratio, and then many results are ties.
 
     Integer hardware and a float runtime settle those differently. A slightly wider grid has none.
     """

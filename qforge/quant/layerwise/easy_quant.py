@@ -41,7 +41,7 @@ class EasyQuantWeights(LayerMethod):
         undone = problem.collect((problem.weight * problem.statistics.error_covariance).sum(2))
 
         def distance(scale: Tensor) -> Tensor:
-            """sin² of the angle, up to a constant; formed from the error, as a cosine near 1 drowns in FP32."""
+            """sin² of the angle, up to a constant. From the error, as a cosine near 1 drowns in FP32."""
             error = (
                 problem.round(problem.weight, scale, current.zero_point) * problem.spread(scale)[..., None]
             )

@@ -58,7 +58,7 @@ class Solver(LayerMethod):
         return problem.with_corrected_bias(Rounding(steps, scale, zero_point, current.bias, ideal))
 
     def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs by rising variance (the last is rounded first), and H and its Cholesky factor so ordered."""
+        """The inputs by rising variance (the last is rounded first), then H and its Cholesky factor."""
         constants, statistics = self.settings.solver, problem.statistics
         variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
         each = torch.arange(len(order), device=order.device)[:, None]

@@ -127,7 +127,7 @@ class BlockLearner:
         outputs = tuple(name_of(node.outputs[0]) for node in task.ideals)
         with torch.no_grad():
             exact = self._streams.run_float(task.block, task.before.float, first, also=outputs)
-        # The solver's codes make up for each other's errors, so they are worth keeping to; nearest ones are not.
+        # The solver's codes make up for each other's errors, so stay near them; nearest ones do not.
         leaning = constants.leaning if self._settings.init == "solve" else 1.0
         layers: dict[ir.Node, LearnedLayer] = {
             node: recipe.weights(

@@ -1,4 +1,4 @@
-"""One optimiser step on one block. Shapes are static and nothing waits for the host, so CUDA can replay it."""
+"""One optimiser step on one block. Shapes are static and nothing waits for the host, so CUDA replays it."""
 
 import math
 from collections.abc import Callable
