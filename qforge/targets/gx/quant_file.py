@@ -11,7 +11,8 @@ from qforge.targets.gx.lowering import Frozen
 Entry = dict[str, Any]
 
 # As seen in gxnpuc's own files: these ops leave the Q as it is, and those need one Q for both operands.
-_KEEP_Q = ("Identity", "Reshape", "Transpose", "StridedSlice", "ConcatV2", "Relu", "Sum")
+_NO_NEW_VALUES = ("Identity", "Reshape", "Transpose", "StridedSlice", "ConcatV2", "Relu")
+_KEEP_Q = (*_NO_NEW_VALUES, "Sum")
 _MATCH_Q = ("Add", "Sub", "BiasAdd")
 _TABLES = ("Sigmoid", "Tanh")
 _SPARE_BITS = 1  # for what only gxnpuc has measured, and on a few samples
@@ -33,7 +34,7 @@ def with_our_scales(
             wanted[tied[name]].append(_q(weights.scale.item()) + entry["bits"] - weights.dtype.bits)
         elif grid := plan.tensor_grid(frozen.tensors.get(name, "")):
             wanted[tied[name]].append(_q(grid.scale))
-        elif nodes[name].op != "Const" and entry["max"] > 0:
+        elif nodes[name].op not in ("Const", *_NO_NEW_VALUES) and entry["max"] > 0:
             wanted[tied[name]].append(_largest_q(entry) - _SPARE_BITS)
     for entry in entries:
         name = entry["name"]

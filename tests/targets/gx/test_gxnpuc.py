@@ -1,6 +1,7 @@
 """Whole builds, compiled by NationalChip's own gxnpuc."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ def compiled(gxnpuc, folder, model, core, state_pairs=(), **settings):
     model = target.adapt(model)
     samples = random_samples(model, 2)
     plan = calibrated(model, samples, target.scheme, state_pairs=dict(state_pairs))
+    if grid := plan.tensor_grid("mel"):  # one that gxnpuc would not choose by itself
+        plan.groups[plan.tensors["mel"]] = replace(grid, scale=grid.scale * 4)
     target.write_handoff(Handoff(config, model, plan, model, samples), folder)
     return plan, (folder / "gx" / "model.h").read_text()
 
