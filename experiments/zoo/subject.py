@@ -12,7 +12,7 @@ import numpy as np
 import qforge
 from experiments.zoo.inputs import Arrays
 from experiments.zoo.tasks import Task
-from qforge.config import BuildConfig
+from qforge.config.schema import BuildConfig, DataFormat
 from qforge.data import open_calibration
 from qforge.frontend import load_model
 from qforge.frontend.reference import ReferenceSession
@@ -32,7 +32,7 @@ class Subject:
         config.quant.state_pairs = self.task.state_pairs
         config.calibration.dataset = str(self._dataset(split))
         config.calibration.size = self._size(split)
-        config.calibration.format = "Numpy" if self.task.make else "Image"  # type: ignore[assignment]
+        config.calibration.format = DataFormat.Numpy if self.task.make else DataFormat.Image
         return config
 
     @cached_property

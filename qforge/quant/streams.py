@@ -90,6 +90,8 @@ class Streams:
         for name, tensor in batch.items():
             if name not in stream:
                 grid = self.plan.tensor_grid(name) if as_codes else None
-                encoding = grid and Encoding(grid.scale, grid.dtype.qmin - grid.zero_point, grid.dtype.bits)
+                encoding = None
+                if grid:
+                    encoding = Encoding(grid.scale, grid.dtype.qmin - grid.zero_point, grid.dtype.bits)
                 stream[name] = self.storage.new_cache(self.samples, tensor, encoding)
             stream[name][rows] = tensor

@@ -35,7 +35,7 @@ def conv(node: ir.Node) -> Kernel:
     _, channels, *taps = static_shape(node.inputs[1])
     if set(taps) == {1} and max(strides) > 1 and channels < 16:
         # For these, oneDNN's weight gradient writes past its buffer and crashes the process.
-        kept = (..., *(slice(None, None, stride) for stride in strides))
+        kept = tuple(slice(None, None, stride) for stride in (1, 1, *strides))
         return lambda x, weight, bias=None: convolve(
             layout.pad(x, begins, ends)[kept], weight, bias, groups=groups
         )

@@ -190,7 +190,7 @@ class BlockLearner:
 def _diverged(model: BlockModel) -> bool:
     """Whether any parameter is past what a plan can hold. NaN is."""
     layers, grids = model.layers.values(), model.grids.values()
-    gains = [part.log_gain for part in (*layers, *grids)]
+    gains = [layer.log_gain for layer in layers] + [grid.log_gain for grid in grids]
     others = [*(t for layer in layers for t in (layer.latent, layer.bias_shift)), *(g.offset for g in grids)]
     return not (
         all((gain.abs() < _LARGEST_LOG_GAIN).all() for gain in gains)

@@ -59,7 +59,7 @@ class BlockModel(FakeQuantized):
 
     def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
         layer = self.layers.get(node)
-        return layer and layer.weight_and_bias(layer.steps(self.annealing, self.arithmetic))
+        return layer.weight_and_bias(layer.steps(self.annealing, self.arithmetic)) if layer else None
 
     def _drop(self, rounded: Tensor, exact: Tensor) -> Tensor:
         """A fresh mask every time. One draw gives eight elements a byte each: random numbers are slow."""
