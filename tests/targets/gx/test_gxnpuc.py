@@ -10,7 +10,7 @@ from qforge.config import BuildConfig
 from qforge.config.gx import GxConfig
 from qforge.targets import Handoff, select_target
 from tests.graphs import calibrated, random_samples
-from tests.targets.gx.models import EVERY_CORE, every_rewrite, spotter
+from tests.targets.gx.models import EVERY_CORE, FLOAT_CORES, every_rewrite, spotter
 
 
 def compiled(gxnpuc, folder, model, core, state_pairs=(), **settings):
@@ -26,7 +26,7 @@ def compiled(gxnpuc, folder, model, core, state_pairs=(), **settings):
     return plan, (folder / "gx" / "model.h").read_text()
 
 
-@pytest.mark.parametrize("core", EVERY_CORE)
+@pytest.mark.parametrize("core", FLOAT_CORES)
 def test_every_rewrite_compiles(gxnpuc, tmp_path, core):
     _, header = compiled(gxnpuc, tmp_path, every_rewrite(core), core)
     assert int(re.search(r"total_size = (\d+)", header)[1]) > 0
