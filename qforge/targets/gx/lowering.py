@@ -93,7 +93,7 @@ def _is_read(value: ir.Value) -> bool:
 
 def _is_image(start: ir.Value) -> bool:
     """Whether a convolution or pool reads it, with nothing between that gives its axes another meaning."""
-    frontier, seen = [start], set()
+    frontier, seen = [start], set[ir.Node]()
     while frontier:
         for node in set(frontier.pop().consumers()) - seen:
             seen.add(node)

@@ -171,7 +171,7 @@ def _held(to: Translation, node: ir.Node, image: Tensor) -> Held:
 
 
 def _pair(node: ir.Node, name: str) -> Pair:
-    *_, height, width = 1, 1, *attribute(node, name, ())
+    height, width = [1, 1, *attribute(node, name, ())][-2:]
     return height, width
 
 
