@@ -10,7 +10,7 @@ export QFORGE_TEST_DATA
 IMAGENET_CALIBRATION ?= $(QFORGE_TEST_DATA)/data/imagenet-calib.tar
 IMAGENET_TEST ?= $(QFORGE_TEST_DATA)/data/imagenet-val.tar
 
-.PHONY: demo test lint zoo gx-toolchain
+.PHONY: demo test lint compare zoo gx-toolchain
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m qforge quant=adaround target=ax650 $(ARGS)
@@ -23,6 +23,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+compare: $(VENV)/.installed
+	$(BIN)/pip install --editable ".[experiments]"
+	$(BIN)/pip install --no-deps --requirement experiments/zoo/packages.txt
+	$(BIN)/python -m experiments.comparison --calibration "$(IMAGENET_CALIBRATION)" \
+		--validation "$(IMAGENET_TEST)" $(ARGS)
 
 zoo: $(VENV)/.installed
 	$(BIN)/pip install --editable ".[zoo]"

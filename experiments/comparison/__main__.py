@@ -45,7 +45,9 @@ def main() -> None:
             benches[model] = Bench(*(path.resolve() for path in paths), options.count, options.quark_python)
         figures = benches[model].run(method)
         if options.untimed:
-            figures = {key: value for key, value in figures.items() if "seconds" not in key}
+            figures = {
+                key: value for key, value in figures.items() if "seconds" not in key and key != "threads"
+            }
         print(model, method, {key: round(float(value), 2) for key, value in figures.items()}, file=sys.stderr)
         known = results.read(stored) | {(model, method): figures}
         results.write({run: known[run] for run in order if run in known}, stored)

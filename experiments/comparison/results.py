@@ -7,6 +7,7 @@ _COLUMNS = {
     "sqnr_db": ("SQNR, dB", ".1f"),
     "agreement": ("Agreement, %", ".1f"),
     "top1": ("Top-1, %", ".1f"),
+    "threads": ("Threads", ".0f"),
     "seconds": ("Process, s", ".0f"),
     "core_seconds": ("Core, s", ".1f"),
     "peak_gb": ("Peak, GB", ".1f"),
@@ -61,6 +62,7 @@ def plot(results: Results, path: Path) -> None:
                 colour = "tab:orange" if method.startswith("peer=") else "tab:blue"
                 axes.scatter(*point, color=colour, marker="s" if "weight_bits=4" in method else "o")
                 name = method.split()[0].partition("=")[2]
+                name += ", 1 thread" if figures["threads"] == 1 else ""
                 axes.annotate(name, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
         axes.set(title=shown, xscale="log", xlabel="seconds, whole process", ylabel="logit SQNR, dB")
         axes.margins(0.12)

@@ -116,4 +116,9 @@ def _measure(command: list[str], folder: Path) -> dict[str, float]:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{' '.join(command)}\n{(folder / 'stderr').read_text()[-2000:]}")
-    return {"seconds": seconds, "peak_gb": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9}
+    threads = int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
+    return {
+        "threads": threads,
+        "seconds": seconds,
+        "peak_gb": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
+    }

@@ -12,7 +12,8 @@ from qforge.config.conversion import Conversion, no_such_setting, raise_problems
 from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
 from qforge.config.formats.document import MAX_BYTES, Document, Malformed
 from qforge.config.gx_file import as_our_settings, is_gxnpuc_config
-from qforge.config.tree import Place, spell
+from qforge.config.schema import BuildConfig
+from qforge.config.tree import Place, spell, to_data
 from qforge.errors import UserError
 
 _PARSERS = {
@@ -55,7 +56,7 @@ def read_config_file(path: str | Path) -> ConfigFile:
     forbidden = [
         (place, "this runs code, so only the command line, a Hydra config or Python may set it.")
         for place in _RUNS_CODE
-        if value_at(file.settings, place)
+        if value_at(file.settings, place) not in (None, value_at(to_data(BuildConfig()), place))
     ]
     raise_problems([*conversion.problems, *forbidden], file.where)
     return file

@@ -106,6 +106,7 @@ _LANDMARKS = {
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     "ascend/model.deploy.onnx": "for ATC; the command is beside it",
+    "gx/model.h": "for the GX board, from gxnpuc",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
     "quant/layer_configs.json": "the types that quant=auto chose",

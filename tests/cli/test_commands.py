@@ -10,6 +10,7 @@ import pytest
 
 from qforge.cli import main
 from qforge.config.loading import load_with_flags
+from qforge.lowering.qdq import compile_qdq
 
 
 def test_flags_beat_the_file(pipeline):
@@ -95,6 +96,7 @@ def test_run_passes_on_every_flag(pipeline, monkeypatch):
     )
     assert main(flags.split()) == 0
     assert got.pop("config").seed == 9
+    assert got.pop("compile_qdq") is compile_qdq
     assert got == {
         "model": Path("m"),
         "input_dir": Path("i"),
