@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qforge.config.gx import GxConfig
 from qforge.errors import UserError
-from qforge.models.named import models_folder
+from qforge.files import cache_folder
 
 CONFIG_FILE = "config.yaml"
 
@@ -65,7 +65,7 @@ def find_compiler(settings: GxConfig) -> Compiler | None:
 
 def toolchain_folder() -> Path:
     """Where `make gx-toolchain` installs."""
-    return models_folder().with_name("gx-toolchain")
+    return cache_folder() / "gx-toolchain"
 
 
 def _complaint(*streams: str) -> str:
