@@ -60,14 +60,17 @@ def plot(results: Results, path: Path) -> None:
             if model == shown and "seconds" in figures and not other_setting:
                 point = figures["seconds"], figures["sqnr_db"]
                 colour = "tab:orange" if method.startswith("peer=") else "tab:blue"
-                axes.scatter(*point, color=colour, marker="s" if "weight_bits=4" in method else "o")
+                fill = "none" if figures["threads"] == 1 else colour
+                marker = "s" if "weight_bits=4" in method else "o"
+                axes.scatter(*point, edgecolors=colour, facecolors=fill, marker=marker)
                 name = method.split()[0].partition("=")[2]
-                name += ", 1 thread" if figures["threads"] == 1 else ""
-                axes.annotate(name, point, xytext=(5, 3), textcoords="offset points", fontsize=8)
+                rise = -14 if name == "adaround" else 7  # it lies close to BRECQ
+                axes.annotate(name, point, xytext=(0, rise), textcoords="offset points", ha="center", size=8)
         axes.set(title=shown, xscale="log", xlabel="seconds, whole process", ylabel="logit SQNR, dB")
         axes.margins(0.12)
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.grid(alpha=0.3, which="both")
-    figure.suptitle("Blue: qforge. Orange: peers. Circles: 8-bit weights. Squares: 4-bit.", fontsize=10)
+    figure.suptitle("Blue: qforge. Orange: peers. Circles: W8. Squares: W4. Hollow: one thread.", size=10)
     figure.savefig(path, dpi=110)
 
 
