@@ -59,9 +59,7 @@ class EasyQuantWeights(LayerMethod):
         fitted = problem.collect((steps * with_output).sum(2)) / problem.collect(
             (steps * (steps @ covariance)).sum(2)
         )
-        scale = torch.where(
-            fitted.isfinite() & (fitted > problem.least_scale), problem.towards(fitted, scale), scale
-        )
+        scale = problem.adopt(fitted, scale)
         return problem.with_corrected_bias(replace(current, steps=steps, scale=scale))
 
 

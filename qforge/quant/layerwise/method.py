@@ -42,6 +42,11 @@ class LayerProblem:
     snap: Callable[[Tensor], Tensor] = torch.clone
     """The nearest scales, at or above the given ones, that the hardware has."""
 
+    def adopt(self, fitted: Tensor, current: Tensor) -> Tensor:
+        """As `towards`, but only where the fit gave a finite scale at which the bias still fits."""
+        usable = fitted.isfinite() & (fitted > self.least_scale)
+        return torch.where(usable, self.towards(fitted, current), current)
+
     def towards(self, wanted: Tensor, current: Tensor) -> Tensor:
         """For steps that are fixed: the hardware's scales next to `wanted`, where they beat `current`."""
         snapped = self.snap(wanted)

@@ -152,6 +152,4 @@ def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor
     """The least-squares scale for fixed steps."""
     weighted = hessian @ steps
     fitted = problem.collect((weighted * target).sum(1)) / problem.collect((weighted * steps).sum(1))
-    return torch.where(
-        fitted.isfinite() & (fitted > problem.least_scale), problem.towards(fitted, scale), scale
-    )
+    return problem.adopt(fitted, scale)
