@@ -20,10 +20,10 @@ class Solver(LayerMethod):
         order, hessian, factor = self._factorize(problem)
 
         def ordered(matrix: Tensor) -> Tensor:
-            return matrix.mT.take_along_dim(order[..., None], 1)
+            return _rows_in(order, matrix.mT)
 
         def restored(columns: Tensor) -> Tensor:
-            return columns.take_along_dim(order.argsort()[..., None], 1).mT
+            return _rows_in(order.argsort(), columns).mT
 
         covariance, noise = map(
             ordered, (problem.statistics.error_covariance, problem.statistics.sampling_noise)
@@ -61,8 +61,8 @@ class Solver(LayerMethod):
         """The inputs by rising variance (the last is rounded first), then H and its Cholesky factor."""
         constants, statistics = self.settings.solver, problem.statistics
         variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
-        each = torch.arange(len(order), device=order.device)[:, None]
-        hessian = statistics.input_covariance[each, order].take_along_dim(order[:, None], 2)
+        hessian = _rows_in(order, statistics.input_covariance)
+        hessian = hessian.gather(2, order[:, None].expand_as(hessian))
         scarcity = min(1.0, problem.matrix.width / statistics.count)
         damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
         # Inputs that never varied say nothing about the weights: any pull keeps those at W.
@@ -85,6 +85,10 @@ class Solver(LayerMethod):
         return [
             (problem.snap(torch.maximum(full * ratio, problem.least_scale)), zero_point) for ratio in ratios
         ]
+
+
+def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
+    return matrices[torch.arange(len(order), device=order.device)[:, None], order]
 
 
 def _correction(covariance: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
