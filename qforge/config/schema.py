@@ -25,11 +25,12 @@ from qforge.config.gx import GxConfig
 from qforge.config.methods import MethodSettings
 
 __all__ = [
-    "DEFAULT", "BuildConfig", "CSCMode", "CalibrationConfig", "CheckMode", "ColorSpace", "CompilerConfig",
-    "ConstProcessor", "DataFormat", "DataType", "DebugConfig", "EvalConfig", "Graph", "HardwareType",
-    "InputProcessor", "InputQuantConfig", "LayerConfig", "Layout", "MatchMode", "ModelConfig", "ModelType",
-    "NPUMode", "Node", "OnnxOptimizeOption", "OpProcessor", "OutputProcessor", "PrecisionAnalysisMethod",
-    "PrecisionAnalysisMode", "QuantConfig", "QuantMethod", "ScheduleStrategy", "Shape",
+    "DEFAULT", "BuildConfig", "CSCMode", "CacheConfig", "CalibrationConfig", "CheckMode", "ColorSpace",
+    "CompilerConfig", "ConstProcessor", "DataFormat", "DataType", "DebugConfig", "EvalConfig", "Graph",
+    "HardwareType", "InputProcessor", "InputQuantConfig", "LayerConfig", "Layout", "MatchMode", "ModelConfig",
+    "ModelType", "NPUMode", "Node", "OnnxOptimizeOption", "OpProcessor", "OutputProcessor",
+    "PrecisionAnalysisMethod", "PrecisionAnalysisMode", "QuantConfig", "QuantMethod", "ScheduleStrategy",
+    "Shape",
 ]  # fmt: skip
 
 DEFAULT = "DEFAULT"
@@ -259,6 +260,7 @@ class ModelConfig:
 class CalibrationConfig:
     dataset: str | None = setting(None, "Replaces every input's `calibration_dataset`.")
     size: int | None = setting(None, "Replaces every input's `calibration_size`.", minimum=-1)
+    shuffle: bool = setting(False, "Let `seed` choose the samples; off, they are the first ones.")
     mean: list[float] | None = setting(None, "Replaces every input's `calibration_mean`.")
     std: list[float] | None = setting(None, "Replaces every input's `calibration_std`.")
     format: DataFormat | None = setting(None, "Replaces every input's `calibration_format`.")
@@ -284,6 +286,20 @@ class EvalConfig:
     metric: str = setting(
         "", "Your own score, as `module:function`. It runs code, so no config file may set it."
     )
+    search_share: float = setting(
+        0.0,
+        "Share of the samples scored apart, for a search to steer by. The other figures use the rest.",
+        minimum=0,
+        maximum=0.9,
+    )
+
+
+@dataclass
+class CacheConfig:
+    enabled: bool = setting(True, "Reuse the work of earlier builds where it would give the same result.")
+    size_gb: float = setting(
+        10.0, "Beyond this size, what has been unused for longest is dropped.", minimum=0
+    )
 
 
 @dataclass
@@ -300,6 +316,7 @@ class BuildConfig:
     input_shapes: str = setting("", "Fixes input shapes, as in `a:1x3x224x224;b:1x8`.")
     output_names: list[str] = setting([], "Cuts the model at these tensors, which become its outputs.")
     seed: int = setting(0, "Seeds everything random.", minimum=0, maximum=2**32 - 1)
+    resume: bool = setting(True, "Go on from an interrupted build's checkpoint; off, it is replaced.")
     plugins: list[str] = setting(
         [], "Python modules to import first. They run code, so no config file may set this."
     )
@@ -308,6 +325,7 @@ class BuildConfig:
         CalibrationConfig(), "Calibration settings for all inputs at once."
     )
     eval: EvalConfig = setting(EvalConfig(), "Comparing the float and quantized models on held-out data.")
+    cache: CacheConfig = setting(CacheConfig(), "The cache that builds share.")
     onnx_opt: OnnxOptimizeOption = setting(OnnxOptimizeOption(), "Loading and rewriting the float graph.")
     quant: QuantConfig = setting(QuantConfig(), "Quantization.")
     input_processors: list[InputProcessor] = setting([], "Preprocessing compiled into the program.")
