@@ -16,6 +16,7 @@ from qforge.analysis.evaluation import evaluate
 from qforge.analysis.layers import LayerError, find_layers, layer_errors
 from qforge.analysis.user_metric import UserMetric
 from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMethod, PrecisionAnalysisMode
+from qforge.data import SampleSet
 from qforge.engine.network import Network
 from qforge.graph import has_weights, name_of
 from qforge.quant.plan import QuantPlan
@@ -39,7 +40,9 @@ class Assessment:
 
     def metrics(self) -> dict[str, Any]:
         slices = score_slices(self.network, self.plan, self.data.few) if self.data.few else {}
-        metrics = self.network.retrying(self._scores)
+        metrics = self.network.retrying(lambda: self._scores(self.data.scored))
+        if self.data.search:
+            metrics["search"] = self.network.retrying(lambda: self._scores(self.data.search))
         for output, parts in slices.items():
             metrics["outputs"][output]["slices"] = {name: s.similarity.figures() for name, s in parts.items()}
         metrics["layers"] = self._accumulated_errors()
@@ -60,10 +63,10 @@ class Assessment:
         layers = find_layers(self.network.nodes, self.plan)
         return layer_errors(self.network, self.plan, layers, self.data.probes, alone=alone, program=program)
 
-    def _scores(self) -> dict[str, Any]:
+    def _scores(self, samples: SampleSet | None) -> dict[str, Any]:
         # After running out of memory, `retrying` halves only the batch of `network`.
         self.original.batch_size = min(self.original.batch_size, self.network.batch_size)
-        samples, state_pairs = self.data.scored, self.config.quant.state_pairs
+        state_pairs = self.config.quant.state_pairs
         if samples is None:
             return {"outputs": {}}
         limit = None if self.data.held_out or self.metric else _SCORED_SAMPLES
@@ -106,7 +109,7 @@ def judge_by(
     metric: UserMetric | None, network: Network, data: BuildData, config: BuildConfig
 ) -> Callable[[QuantPlan], float] | None:
     """The metric's first number for any plan of `network`; the float model's for an empty one."""
-    if metric is None or (samples := data.scored) is None:
+    if metric is None or (samples := data.search or data.scored) is None:
         return None
     return lambda plan: next(iter(metric.score(network, plan, samples, config.quant.state_pairs).values()))
 

@@ -11,6 +11,7 @@ from qforge.analysis.evaluation import check_labels
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.data import SampleSet, open_calibration, open_evaluation, open_sample_dir
+from qforge.data.subsets import split_for_search
 from qforge.engine.network import Network
 from qforge.engine.streaming import WithState
 from qforge.errors import UserError
@@ -24,6 +25,8 @@ class BuildData:
     calibration: SampleSet | None
     """Only a model that is quantized already may lack it."""
     held_out: SampleSet | None
+    search: SampleSet | None
+    """The part of `eval.dataset` that a search may steer by; `held_out` is the rest."""
     feeds: Samples
     """The calibration samples, each with a streaming model's state."""
     few: list[Sample]
@@ -41,6 +44,11 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
     calibration = open_calibration(config, specs) if calibrates or _has_local_data(config, specs) else None
     if held_out := open_evaluation(config, specs):
         check_labels(network, held_out)
+    search = None
+    if share := config.eval.search_share:
+        if held_out is None:
+            raise UserError("eval.search_share splits the evaluation data: set eval.dataset.")
+        held_out, search = split_for_search(held_out, share, streaming=bool(settings.state_pairs))
     source = calibration or held_out
     feeds: Samples = source or []
     if source and settings.state_pairs:
@@ -56,7 +64,7 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
         if config.eval.metric:
             raise UserError("eval.metric needs data: set eval.dataset.")
         events.note("There is no data, so the outputs are not scored. To score them, set eval.dataset.")
-    return BuildData(calibration, held_out, feeds, few, probes)
+    return BuildData(calibration, held_out, search, feeds, few, probes)
 
 
 def placeholder(model: ir.Model) -> Sample:

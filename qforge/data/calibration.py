@@ -13,6 +13,7 @@ from qforge.data.arrays import ArrayDecoder
 from qforge.data.members import fed_inputs, find_samples, first_folders, relative_names, size_limit
 from qforge.data.preprocessing import changes_values, image_decoder
 from qforge.data.samples import SampleSet, Source
+from qforge.data.subsets import draw
 from qforge.errors import UserError, did_you_mean
 from qforge.files import file_stems
 from qforge.graph import TensorSpec
@@ -43,8 +44,12 @@ def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sampl
         Source(*place, ArrayDecoder(specs, one_for_all=True)) for place, specs in array_inputs.items()
     ]
 
-    sources = [replace(source, members=source.members[:limit]) for source in _paired(sources)]
-    return SampleSet(sources, fed, streaming=bool(config.quant.state_pairs))
+    sources, streaming = _paired(sources), bool(config.quant.state_pairs)
+    names = sources[0].members
+    places: Sequence[int] = range(len(names))[:limit]
+    if config.calibration.shuffle:
+        places = draw(relative_names(names), limit, config.seed, streaming=streaming)
+    return SampleSet([source.at(places) for source in sources], fed, streaming=streaming)
 
 
 def _check_tensor_names(config: BuildConfig, names: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Samples streamed from archives, as often as they are asked for."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +35,9 @@ class Source:
     archive: Archive
     members: Sequence[str]
     decoder: Decoder
+
+    def at(self, places: Sequence[int]) -> "Source":
+        return replace(self, members=[self.members[place] for place in places])
 
     def each(self, action: Callable[[str, bytes], T]) -> Iterator[T]:
         for name, data in zip(self.members, self.archive.read(self.members), strict=True):
@@ -83,8 +87,7 @@ class SampleSet:
         self._extents = self._check_members(streaming)
         first = self._extents[0]
         self.members_per_sample = first.count if first.holds is _Holds.ROW else 1
-        if labels is not None:
-            self._drop_partial_batch(labels)
+        self._drop_partial_batch()
 
     def __len__(self) -> int:
         if self.members_per_sample > 1:
@@ -106,7 +109,22 @@ class SampleSet:
             steps = (self._steps(member, extent) for member, extent in run)
             yield from steps if holds is _Holds.SEQUENCE else [list(chain.from_iterable(steps))]
 
-    def _drop_partial_batch(self, labels: list[int]) -> None:
+    def subset(self, places: Sequence[int]) -> "SampleSet":
+        """Of the members at these places."""
+        part = copy.copy(self)
+        part._keep(places)
+        part._drop_partial_batch()
+        return part
+
+    def _keep(self, places: Sequence[int]) -> None:
+        self.names = [self.names[place] for place in places]
+        self.labels = self.labels and [self.labels[place] for place in places]
+        self._extents = [self._extents[place] for place in places]
+        self._sources = [source.at(places) for source in self._sources]
+
+    def _drop_partial_batch(self) -> None:
+        if self.labels is None:
+            return
         count, size = len(self.names), self.members_per_sample
         kept = count - count % size
         if not kept:
@@ -115,8 +133,7 @@ class SampleSet:
             )
         if kept < count:
             events.warn(f"Evaluating {kept} of {count} samples, to fill the model's batches of {size}.")
-            self.names, self.labels = self.names[:kept], labels[:kept]
-            self._sources = [replace(source, members=source.members[:kept]) for source in self._sources]
+            self._keep(range(kept))
 
     def _members(self) -> Iterator[Sample]:
         for parts in zip(*(source.each(source.decoder.decode) for source in self._sources), strict=True):
