@@ -1,10 +1,12 @@
-"""Writing files so that a failure never leaves half of one, under names that are safe."""
+"""Reading files within limits, and writing them whole or not at all, under names that are safe."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from qforge.errors import UserError
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes; leave room for a counter and a suffix
 
@@ -19,6 +21,18 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_limited(path: Path, limit: int, kind: str) -> bytes:
+    """The whole file, if it has at most `limit` bytes. `kind` is what messages call it."""
+    try:
+        with path.open("rb") as stream:
+            content = stream.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    if len(content) > limit:
+        raise UserError(f"The {kind} {path} is over {limit >> 20} MiB, the limit.")
+    return content
 
 
 def file_stems(tensor_names: Iterable[str]) -> dict[str, str]:

@@ -25,8 +25,8 @@ from qforge.report.findings import write_findings
 from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
 from qforge.saved_build import QDQ_FILE, QuantizedModel, refuse_overwriting_sources
-from qforge.targets import Handoff
 from qforge.targets.generic.c import write_c_if_asked
+from qforge.targets.target import Handoff
 
 _VERIFIED_SAMPLES = 2
 

@@ -25,7 +25,8 @@ from qforge.quant.placement import place_types
 from qforge.quant.plan import Grid, IntType, QuantPlan
 from qforge.quant.scheme import Scheme
 from qforge.saved_build import RESTARTS, QuantizedModel, load_build
-from qforge.targets import Target, select_target
+from qforge.targets import select_target
+from qforge.targets.target import Target
 
 
 @dataclass(frozen=True)
