@@ -5,11 +5,12 @@ hear subclasses `Sink` and runs the stages inside `listening`.
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
+Settings = Mapping[str, bool | float | str]
 
 
 class Sink:
@@ -20,6 +21,12 @@ class Sink:
     def warn(self, message: str) -> None: ...
 
     def scalar(self, tag: str, value: float, step: int) -> None: ...
+
+    def histogram(self, tag: str, edges: Sequence[float], counts: Sequence[int], step: int) -> None: ...
+
+    def text(self, tag: str, text: str) -> None: ...
+
+    def result(self, settings: Settings, figures: Mapping[str, float]) -> None: ...
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Advance]:
@@ -72,6 +79,24 @@ def warn(message: str) -> None:
 def scalar(tag: str, value: float, step: int = 0) -> None:
     for sink in _sinks.get():
         sink.scalar(tag, value, step)
+
+
+def histogram(tag: str, edges: Sequence[float], counts: Sequence[int], step: int = 0) -> None:
+    """There is one more edge than there are counts."""
+    for sink in _sinks.get():
+        sink.histogram(tag, edges, counts, step)
+
+
+def text(tag: str, text: str) -> None:
+    """Plain text, to be shown as it is laid out."""
+    for sink in _sinks.get():
+        sink.text(tag, text)
+
+
+def result(settings: Settings, figures: Mapping[str, float]) -> None:
+    """What a finished build was asked for and what it achieved: its row in a table of builds."""
+    for sink in _sinks.get():
+        sink.result(settings, figures)
 
 
 @contextmanager

@@ -91,6 +91,13 @@ def layer_errors(
     return list(errors.values())
 
 
+def run_alone(network: Network, hooks: FakeQuantized, layer: Layer, exact: Tensors) -> Tensors:
+    """The quantized layer's outputs when it reads the float model's tensors."""
+    groups = hooks.plan.tensors
+    inputs = {n: hooks.round(groups[n], exact[n]) if n in groups else exact[n] for n in layer.inputs}
+    return network.run(layer.nodes, inputs, [*map(name_of, layer.outputs)], hooks)
+
+
 def _faked(
     network: Network, hooks: FakeQuantized, layers: Sequence[Layer], sample: Sample, exact: Tensors
 ) -> Iterator[tuple[str, np.ndarray]]:
@@ -101,10 +108,8 @@ def _faked(
 def _faked_alone(
     network: Network, hooks: FakeQuantized, layers: Sequence[Layer], sample: Sample, exact: Tensors
 ) -> Iterator[tuple[str, np.ndarray]]:
-    groups = hooks.plan.tensors
     for layer in layers:
-        inputs = {n: hooks.round(groups[n], exact[n]) if n in groups else exact[n] for n in layer.inputs}
-        for name, tensor in network.run(layer.nodes, inputs, [*map(name_of, layer.outputs)], hooks).items():
+        for name, tensor in run_alone(network, hooks, layer, exact).items():
             yield name, _array(tensor)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 HEALTHY_DB = 20.0
 """An output with a lower SQNR, a cosine under 0.995, is worth looking into."""
 
-_EXACT_DB = 200.0  # stands for infinity, which JSON lacks
+EXACT_DB = 200.0  # stands for infinity, which JSON lacks
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -36,8 +36,8 @@ class Similarity:
     @property
     def sqnr_db(self) -> float:
         if not (self.noise and self.signal):
-            return -_EXACT_DB if self.noise else _EXACT_DB
-        return float(np.clip(10 * math.log10(self.signal / self.noise), -_EXACT_DB, _EXACT_DB))
+            return -EXACT_DB if self.noise else EXACT_DB
+        return float(np.clip(10 * math.log10(self.signal / self.noise), -EXACT_DB, EXACT_DB))
 
     @property
     def cosine(self) -> float:

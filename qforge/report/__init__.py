@@ -1,1 +1,1 @@
-"""Shows a build to people: the console and TensorBoard."""
+"""Shows builds to people: the console, TensorBoard, `report.html` and `qforge compare`."""

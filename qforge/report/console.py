@@ -15,6 +15,7 @@ from rich.text import Text
 
 from qforge.analysis.similarity import HEALTHY_DB
 from qforge.events import Advance, Sink
+from qforge.report.figures import score, size
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _MOST_SLICES = 6
@@ -24,7 +25,7 @@ class ConsoleSink(Sink):
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self._warned: set[str] = set()
+        self.warnings: list[str] = []
         self._last_log_line = time.monotonic()
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -40,8 +41,8 @@ class ConsoleSink(Sink):
         self._console.print(message)
 
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warnings:
+            self.warnings.append(message)
             self._errors.print(Text.assemble(("Warning: ", "bold yellow"), message))
 
     @contextmanager
@@ -103,6 +104,7 @@ class ConsoleSink(Sink):
 
 
 _LANDMARKS = {
+    "report.html": "the report; open it in a browser",
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     "ascend/model.deploy.onnx": "for ATC; the command is beside it",
@@ -125,7 +127,7 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "top1" in metrics:
         yield "Top-1", f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%"
     for name, values in metrics.get("metric", {}).items():
-        yield name, f"float {_score(values['float'])}, quantized {_score(values['quantized'])}"
+        yield name, f"float {score(values['float'])}, quantized {score(values['quantized'])}"
     for name, output in metrics["outputs"].items():
         yield f"Output {name}", _similarity(output)
         for part, figures in islice(output.get("slices", {}).items(), _MOST_SLICES):
@@ -140,17 +142,9 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     sizes = metrics["sizes"]
     yield (
         "Weights",
-        f"{_size(sizes['float_weight_bytes'])} in float, {_size(sizes['weight_bytes'])} quantized",
+        f"{size(sizes['float_weight_bytes'])} in float, {size(sizes['weight_bytes'])} quantized",
     )
 
 
 def _similarity(figures: dict[str, float]) -> str:
     return f"SQNR {figures['sqnr_db']:.1f} dB, cosine {figures['cosine']:.5f}"
-
-
-def _score(value: float | None) -> str:
-    return "not a number" if value is None else f"{value:.4g}"
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

@@ -29,7 +29,7 @@ def write_node_types(graph: ir.Graph, plan: QuantPlan, folder: Path) -> None:
         )
         for node, types in node_types(graph, plan).items()
     ]
-    _write(folder / "node_types.txt", _table(header, rows))
+    _write(folder / "node_types.txt", text_table(header, rows))
 
 
 def write_precision_analysis(errors: Sequence[LayerError], plan: QuantPlan, title: str, folder: Path) -> None:
@@ -48,7 +48,8 @@ def write_precision_analysis(errors: Sequence[LayerError], plan: QuantPlan, titl
         for error in errors
     ]
     _write(
-        folder / "precision_analysis_table.txt", [f"Quant Precision Table [{title}]", *_table(header, rows)]
+        folder / "precision_analysis_table.txt",
+        [f"Quant Precision Table [{title}]", *text_table(header, rows)],
     )
     _write(folder / "precision_analysis.mmd", _mermaid(errors))
 
@@ -69,7 +70,7 @@ def _mermaid_text(text: str) -> str:
     return re.sub(r"[^\w ./-]", lambda match: f"#{ord(match[0])};", text)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """Laid out here, as rich takes seconds over a transformer's thousands of rows."""
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]

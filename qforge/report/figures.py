@@ -1,0 +1,86 @@
+"""A build in a few numbers and a flat list of settings, as the pages and TensorBoard all name them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_LEAVE_NO_TRACE = ("output_dir", "work_dir", "resume", "cache", "sweep")
+"""They say where and how a build runs, not what it gives."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    form: str = ".4g"
+    is_cost: bool = False
+    """Less is better."""
+
+
+_FIGURES = {
+    "top1": Figure("Top-1 (%)", ".1f"),
+    "float_top1": Figure("Float top-1 (%)", ".1f"),
+    "agreement": Figure("Agreement (%)", ".1f"),
+    "sqnr_db": Figure("SQNR (dB)", ".1f"),
+    "cosine": Figure("Cosine", ".5f"),
+    "latency_ms": Figure("Estimated latency (ms)", is_cost=True),
+    "weight_bytes": Figure("Weights (bytes)", ",.0f", is_cost=True),
+    "seconds": Figure("Build time (s)", ".1f", is_cost=True),
+}
+
+
+def describe(name: str) -> Figure:
+    if name.startswith("search."):
+        inner = describe(name.removeprefix("search."))
+        return Figure(f"{inner.title}, search split", inner.form)
+    return _FIGURES.get(name) or Figure(name.removeprefix("metric."))
+
+
+def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """From what `metrics.json` holds. Of several outputs, the worst stands for all."""
+    found = {name: metrics.get(name) for name in ("top1", "float_top1", "agreement")}
+    found |= {f"metric.{name}": both["quantized"] for name, both in metrics.get("metric", {}).items()}
+    for name in ("sqnr_db", "cosine"):
+        each = [output[name] for output in metrics["outputs"].values()]
+        found[name] = None if None in each else min(each, default=None)
+    found["latency_ms"] = metrics.get("latency_ms")
+    found["weight_bytes"] = metrics.get("sizes", {}).get("weight_bytes")
+    if "search" in metrics:
+        found |= {f"search.{name}": value for name, value in figures_of(metrics["search"]).items()}
+    return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, bool | float | str]:
+    """By dotted key, from a config as plain data. `quant` sums up the method's switches."""
+    kept = {key: value for key, value in config.items() if key not in _LEAVE_NO_TRACE}
+    return {"quant": _method(config["quant"]), **dict(_flattened(kept))}
+
+
+def spelt(setting: bool | float | str) -> str:
+    return setting if isinstance(setting, str) else json.dumps(setting)
+
+
+def score(value: float | None) -> str:
+    return "not a number" if value is None else f"{value:.4g}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def _method(quant: Mapping[str, Any]) -> str:
+    """For a preset, its name."""
+    names = {"solver": "solve", "easy_quant": "easyquant", "smooth_quant": "smoothquant"}
+    switches = [key.removeprefix("enable_") for key, on in quant.items() if key.startswith("enable_") and on]
+    return "+".join(sorted(names.get(name, name) for name in switches)) or quant["calibration_method"].lower()
+
+
+def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, bool | float | str]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, bool | int | float | str):
+            yield f"{prefix}{key}", value
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,106 @@
+"""`report.html`: one file with no script, no request and no timing, so that its bytes repeat."""
+
+import math
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qforge.analysis.assessment import Assessment
+from qforge.analysis.distribution import DRAWN_WEIGHTS
+from qforge.analysis.similarity import HEALTHY_DB
+from qforge.analysis.survey import DRAWN_PER_SAMPLE
+from qforge.config.schema import BuildConfig
+from qforge.config.tree import to_data
+from qforge.lowering.compiler import Compiled
+from qforge.lowering.hardware import Hardware
+from qforge.report.charts import Axis
+from qforge.report.dashboards import emit_dashboards
+from qforge.report.figures import settings_of
+from qforge.report.layer_view import LayerView
+from qforge.report.next_steps import next_steps
+from qforge.report.rendering import render
+from qforge.report.schedule_view import ScheduleView
+from qforge.report.verdict import advice, counted, verdict_of
+from qforge.runtime.instructions import Memory
+
+_CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
+
+
+@dataclass(frozen=True)
+class Build:
+    assessment: Assessment
+    compiled: Compiled
+    hardware: Hardware
+    metrics: dict[str, Any]
+    """What `metrics.json` holds."""
+    warnings: Sequence[str]
+
+
+def write_report(build: Build, folder: Path) -> None:
+    """Writes the page beside the build's other files, and tells TensorBoard the same."""
+    config, metrics = build.assessment.config, build.metrics
+    as_data, layers, verdict = to_data(config), LayerView(build.assessment), verdict_of(metrics)
+    settings, defaults = settings_of(as_data), settings_of(to_data(BuildConfig()))
+    page = render(
+        "report.html",
+        model=_model_name(config),
+        target=build.assessment.scheme.name,
+        method=settings.pop("quant"),
+        metrics=metrics,
+        verdict=verdict,
+        advice=advice(verdict, metrics, config),
+        warnings=build.warnings,
+        steps=list(next_steps(folder)),
+        layers=layers,
+        errors=_error_chart(layers),
+        precisions=_precisions(layers),
+        schedule=ScheduleView(build.compiled.executable.groups[0].variants[0], build.hardware),
+        hardware=build.hardware,
+        changed={key: value for key, value in settings.items() if value != defaults.get(key)},
+        drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
+        healthy_db=HEALTHY_DB,
+        Memory=Memory,
+        counted=counted,
+        decibels=_decibels,
+        shell=shlex.join,
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8", newline="\n")
+    emit_dashboards(as_data, metrics, layers)
+
+
+def _model_name(config: BuildConfig) -> str:
+    from_library = config.model.source in ("timm", "torchvision") and config.model.name
+    return from_library or Path(config.input).name
+
+
+def _error_chart(layers: LayerView) -> dict[str, Any] | None:
+    """None if no layer was seen to lose anything."""
+    own = [row for row in layers.rows if row.own_db is not None and row.own_db < math.inf]
+    path = [
+        (row.depth, db) for row in layers.rows if (db := row.accumulated_db) is not None and db < math.inf
+    ]
+    found = [*(row.own_db for row in own if row.own_db is not None), *(db for _, db in path)]
+    if not found:
+        return None
+    lowest, highest = _CHARTED_DB
+    low = max(5 * math.floor(min(*found, HEALTHY_DB) / 5) - 5, lowest)
+    high = min(5 * math.ceil(max(*found, HEALTHY_DB) / 5) + 5, highest)
+    x = Axis(-0.5, len(layers.rows) - 0.5, most_ticks=8, least_step=1)
+    return {"x": x, "y": Axis(low, high, upright=True, most_ticks=8), "own": own, "accumulated": path}
+
+
+def _precisions(layers: LayerView) -> list[tuple[str, int]]:
+    """How many layers have each combination of types, the commonest first."""
+    kinds = Counter[str]()
+    for row in layers.rows:
+        inputs = ", ".join(dict.fromkeys(row.types["inputs"].split(", "))) or "no float input"
+        weights = f" × {row.types['weights']}" if row.types["weights"] else ""
+        kinds["on the CPU" if row.types["runs_on"] == "CPU" else inputs + weights] += 1
+    return kinds.most_common()
+
+
+def _decibels(sqnr_db: float | None) -> str:
+    return "" if sqnr_db is None else "exact" if sqnr_db == math.inf else f"{sqnr_db:.1f}"
