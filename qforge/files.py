@@ -50,6 +50,12 @@ def file_stems(tensor_names: Iterable[str]) -> dict[str, str]:
     return stems
 
 
+def spreadsheet_text(cell: str) -> str:
+    """A CSV cell that a spreadsheet will not take for a formula."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
 def cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("QFORGE_CACHE") or Path(caches) / "qforge")

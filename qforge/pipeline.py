@@ -17,13 +17,15 @@ from qforge.frontend import save_model
 from qforge.lowering.compiler import compile_model
 from qforge.lowering.reshaping import Quantized
 from qforge.models import resolve_model
-from qforge.output_folder import CONTEXT_FILE, files_in, staging
+from qforge.output_folder import CHECKPOINT_FOLDER, CONTEXT_FILE, files_in, staging
 from qforge.preflight import prepare
-from qforge.quantizing import quantize_or_resume
+from qforge.quantizing import find_plan
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import write_findings
+from qforge.report.page import Build, write_report
 from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
+from qforge.reuse import reusing
 from qforge.saved_build import QDQ_FILE, QuantizedModel, refuse_overwriting_sources
 from qforge.targets.generic.c import write_c_if_asked
 from qforge.targets.target import Handoff
@@ -43,15 +45,16 @@ def build(config: BuildConfig) -> BuildResult:
     console, clock = ConsoleSink(), Stopwatch()
     with events.listening(console):
         config = validate(config)
-        refuse_overwriting_sources(config)
         folder = Path(config.output_dir)
         with (
             staging(folder) as stage,
+            reusing(config, folder / CHECKPOINT_FOLDER),
             closing(TensorBoardSink(folder / "tensorboard")) as curves,
             events.listening(curves),
             tf32(False),
         ):
-            metrics = _run_stages(config, stage, clock)
+            refuse_overwriting_sources(config)
+            metrics = _run_stages(config, stage, clock, console.warnings)
             files = files_in(stage)
             refuse_overwriting_sources(config, files)
     console.summary(metrics, folder, files, sum(clock.seconds.values()))
@@ -66,7 +69,7 @@ def check(config: BuildConfig) -> None:
         events.note(f"{config.input} can be built for {prepared.target.scheme.name}.")
 
 
-def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str, Any]:
+def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]) -> dict[str, Any]:
     with clock("frontend"):
         device = open_device(config.quant.device)
         config = resolve_model(config)
@@ -78,7 +81,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
         if data.few:
             verify(original, data.few[:_VERIFIED_SAMPLES])
     with clock("quantize"):
-        network, plan, choices = quantize_or_resume(config, prepared, original, data, stage)
+        network, plan, choices = find_plan(config, prepared, original, data, stage)
     with clock("export"):
         QuantizedModel(original.model, network.model, plan).save(stage)
         qdq = to_qdq(network.model, plan)
@@ -94,5 +97,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch) -> dict[str,
         scheme, metric = target.scheme, prepared.metric
         assessment = Assessment(config, scheme, data, metric, original, network, plan, compiled.program)
         metrics = write_findings(assessment, choices, compiled.metrics, stage)
+    with clock("report"):
+        write_report(Build(assessment, compiled, target.hardware, metrics, warnings), stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics

@@ -17,7 +17,7 @@ from qforge.errors import UserError
 from qforge.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.quant.annotate import state_links
+from qforge.quant.annotate import Annotation, state_links
 from qforge.quant.imported import import_qdq
 from qforge.quant.layerwise.method import method_class
 from qforge.quant.observers import observer_class
@@ -36,6 +36,8 @@ class Prepared:
     """Canonical, and rewritten to the target's limits."""
     quantized: QuantizedModel | None
     """Set if the model came with its scales."""
+    annotation: Annotation | None
+    """Otherwise, where its grids go."""
     metric: UserMetric | None
 
 
@@ -61,13 +63,14 @@ def prepare(config: BuildConfig) -> Prepared:
     _refuse_unsupported(config, model, target)
     _check_processors(config, model)
     check_compiler_settings(config, model)
+    annotation = None
     if quantized:
         state_links(model.graph, config.quant.state_pairs)
     else:
         annotation = place_types(model.graph, config.quant, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
             check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
-    return Prepared(target, model, quantized, metric)
+    return Prepared(target, model, quantized, annotation, metric)
 
 
 def _load_quantized(config: BuildConfig, target: Target) -> tuple[QuantizedModel | None, BuildConfig | None]:

@@ -27,7 +27,7 @@ class PlannedNetwork(NamedTuple):
     choices: "AutoResult | None" = None
 
 
-def quantize_or_resume(
+def find_plan(
     config: BuildConfig, prepared: Prepared, original: Network, data: BuildData, stage: Path
 ) -> PlannedNetwork:
     if given := prepared.quantized:
@@ -43,7 +43,8 @@ def quantize_or_resume(
         choices = choose_precision_mix(network, data.feeds, config, scheme, judge, work_folder)
         plan, settings = choices.plan, replace(settings, layer_configs=choices.layer_configs)
     else:
-        plan = quantize(network, data.feeds, settings, scheme, config.seed, work_folder)
+        placed = prepared.annotation if network is original else None
+        plan = quantize(network, data.feeds, settings, scheme, config.seed, work_folder, placed)
     if settings.check and not scheme.dictates_types:
         check_types(network.model.graph, plan, settings, scheme)
     return PlannedNetwork(network, plan, choices)

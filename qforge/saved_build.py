@@ -1,10 +1,8 @@
 """The files from which a build can start again, and care for those that a build reads."""
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
@@ -16,7 +14,7 @@ from qforge.errors import UserError
 from qforge.frontend import save_model
 from qforge.frontend.loading import read_model
 from qforge.graph import has_weights, name_of, npu_nodes, shape_of
-from qforge.output_folder import CONTEXT_FILE
+from qforge.output_folder import CONTEXT_FILE, PUBLISHING_FOLDER, read_context
 from qforge.quant.plan import QuantPlan
 from qforge.quant.plan_file import load_plan, save_plan
 
@@ -47,7 +45,9 @@ class QuantizedModel:
 def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]:
     """What `config.input` names, and the config that built it if that is still known."""
     folder = _build_folder(Path(config.input), config.model_type)
-    context = _context(folder)
+    if (folder / PUBLISHING_FOLDER / CONTEXT_FILE).exists():
+        raise UserError(f"The build in {folder} was stopped while its files moved in. Run it again.")
+    context = read_context(folder / CONTEXT_FILE)
     original = read_model(folder / FLOAT_FILE)
     equalized = (folder / _EQUALIZED_FILE).exists() or _EQUALIZED_FILE in context.get("files", ())
     model = read_model(folder / _EQUALIZED_FILE) if equalized else original
@@ -70,7 +70,8 @@ def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]
 def refuse_overwriting_sources(config: BuildConfig, written: Iterable[str] = ()) -> None:
     """A build replaces the files in `written`, and removes those of the last build in its folder."""
     folder = Path(config.output_dir)
-    doomed = {(folder / name).resolve() for name in (*written, *_context(folder).get("files", ()))}
+    earlier = read_context(folder / CONTEXT_FILE).get("files", ())
+    doomed = {(folder / name).resolve() for name in (*written, *earlier)}
     sources = [
         "" if config.model_type in RESTARTS else config.input,  # a restart writes its model back unchanged
         config.calibration.dataset,
@@ -114,11 +115,3 @@ def _describes(plan: QuantPlan, graph: ir.Graph) -> bool:
         and {edge.node for edge in plan.edges} <= set(map(name_of, nodes))
         and all(layers.get(name) == layer.codes.shape for name, layer in plan.weights.items())
     )
-
-
-def _context(folder: Path) -> dict[str, Any]:
-    try:
-        context = json.loads((folder / CONTEXT_FILE).read_bytes())
-        return {**context, "files": [str(name) for name in context["files"]]}
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}

@@ -14,6 +14,7 @@ from qforge.analysis.diagnoses.normalization import find_wrong_normalization
 from qforge.analysis.diagnoses.weak_layers import find_causes, find_outlier_channels, find_weak_layers
 from qforge.analysis.evaluation import evaluate
 from qforge.analysis.layers import LayerError, find_layers, layer_errors
+from qforge.analysis.survey import Survey, survey_layers
 from qforge.analysis.user_metric import UserMetric
 from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMethod, PrecisionAnalysisMode
 from qforge.data import SampleSet
@@ -50,6 +51,10 @@ class Assessment:
         return metrics
 
     @cached_property
+    def survey(self) -> Survey:
+        return survey_layers(self.network, self.plan, self.data.few)
+
+    @cached_property
     def precision(self) -> list[LayerError]:
         """The precision analysis, by the config's method and mode."""
         settings = self.config.quant
@@ -82,10 +87,7 @@ class Assessment:
         return scores
 
     def _accumulated_errors(self) -> dict[str, Any]:
-        layers = [layer for layer in find_layers(self.network.nodes, self.plan) if has_weights(layer.node)]
-        errors = (
-            layer_errors(self.network, self.plan, layers, self.data.few, alone=False) if self.data.few else []
-        )
+        errors = [error for error in self.survey.accumulated if has_weights(error.layer.node)]
         _plot("layers/sqnr_db", errors)
         return {name_of(error.layer.node): {"sqnr_db": error.similarity.sqnr_db} for error in errors}
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qforge import events
-from qforge.analysis.predictions import predictions
+from qforge.analysis.predictions import float_predictions, predictions
 from qforge.analysis.similarity import Similarity
 from qforge.data import SampleSet
 from qforge.engine.network import Network
@@ -50,7 +50,7 @@ def evaluate(
     same_shape, identical = Counter[str](), Counter[str]()
     classes: list[list[np.ndarray]] = []
     pairs = zip(
-        predictions(original, QuantPlan(), samples, state_pairs, count),
+        float_predictions(original, samples, state_pairs, count),
         predictions(network, plan, samples, state_pairs, count),
         strict=True,
     )

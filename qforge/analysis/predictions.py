@@ -1,20 +1,26 @@
 """What a model answers, sample by sample, as it will when deployed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
 
+from qforge import reuse
 from qforge.data import SampleSet
+from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network
 from qforge.engine.streaming import roll
 from qforge.frontend.reference import start_session
-from qforge.graph import Sample, constant_of, name_of, on_cpu
+from qforge.graph import Sample, constant_of, name_of, on_cpu, shape_of
 from qforge.lowering.host import host_inputs, host_model
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.plan import QuantPlan
+
+_CACHED_ELEMENTS = 1 << 24
 
 
 @torch.no_grad()
@@ -33,6 +39,27 @@ def predictions(
             for name, array in (feed.items() if run_tail else ())
         }
         yield results | (run_tail(rounded | results) if run_tail else {})
+
+
+def float_predictions(
+    network: Network, samples: SampleSet, state_pairs: Mapping[str, str], count: int
+) -> Iterator[Sample]:
+    """The float model's, which no method changes: from the cache, unless they are large or a CPU tail's."""
+    fresh = predictions(network, QuantPlan(), samples, state_pairs, count)
+    size = sum(math.prod(shape_of(network.activations[name])) for name in network.outputs) * count
+    if size > _CACHED_ELEMENTS or {*map(name_of, network.model.graph.outputs)} - {*network.outputs}:
+        yield from fresh
+        return
+    cache = reuse.cache()
+    key = cache.key("predictions", NetworkIdentity(network), samples, state_pairs, count)
+    if entry := cache.load(key):
+        yield from ({name: rows[row, ...] for name, rows in entry.arrays.items()} for row in range(count))
+        return
+    seen = []
+    for outputs in fresh:
+        seen.append(outputs)
+        yield outputs
+    cache.save(key, reuse.Entry(arrays={name: np.stack([each[name] for each in seen]) for name in seen[0]}))
 
 
 def _npu_results(

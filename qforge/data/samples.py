@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import chain, cycle, groupby, islice
 from typing import Protocol, TypeVar
@@ -15,6 +15,7 @@ from qforge.data.archive import Archive
 from qforge.data.arrays import Shape
 from qforge.errors import UserError
 from qforge.graph import Sample, TensorSpec
+from qforge.reuse.fingerprint import fingerprint
 
 T = TypeVar("T")
 
@@ -35,6 +36,12 @@ class Source:
     archive: Archive
     members: Sequence[str]
     decoder: Decoder
+    _digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> object:
+        """Known once every member has been read."""
+        return self.decoder, [(name, self._digests[name]) for name in self.members]
 
     def at(self, places: Sequence[int]) -> "Source":
         return replace(self, members=[self.members[place] for place in places])
@@ -42,6 +49,8 @@ class Source:
     def each(self, action: Callable[[str, bytes], T]) -> Iterator[T]:
         for name, data in zip(self.members, self.archive.read(self.members), strict=True):
             try:
+                if self._digests.setdefault(name, digest := fingerprint(data)) != digest:
+                    raise UserError("it has changed since the build began.")
                 result = action(name, data)
             except UserError as error:
                 raise UserError(f"Cannot use {self.archive.describe(name)}: {error}") from error
@@ -88,6 +97,11 @@ class SampleSet:
         first = self._extents[0]
         self.members_per_sample = first.count if first.holds is _Holds.ROW else 1
         self._drop_partial_batch()
+
+    @property
+    def identity(self) -> object:
+        """What the samples are made from, which is quicker to hash than they are."""
+        return self._sources, self._inputs, self._extents
 
     def __len__(self) -> int:
         if self.members_per_sample > 1:

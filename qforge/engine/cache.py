@@ -123,13 +123,21 @@ class _DiskRows:
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, folder: Path) -> None:
         self._shape = shape
         self._dtype = dtype
+        self._folder = folder
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - lives as long as this object
         weakref.finalize(self, self._file.close)
 
     def __setitem__(self, rows: slice, values: Tensor) -> None:
         self._file.seek(rows.start * self._row_bytes)
-        self._file.write(values.cpu().contiguous().numpy().data)
+        try:
+            self._file.write(values.cpu().contiguous().numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write cached activations to {self._folder}: {error.strerror}."
+                " Set work_dir to a larger disk, or raise quant.memory_budget_gb."
+            ) from error
 
     def __getitem__(self, rows: Rows) -> Tensor:
         numbers = rows.tolist() if isinstance(rows, Tensor) else range(*rows.indices(self._shape[0]))

@@ -1,9 +1,13 @@
 """Holds the torch network against ONNX Runtime, node by node, before anything is built on it."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from qforge import reuse
+from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Hooks, Network
 from qforge.errors import CheckFailed, UserError
 from qforge.frontend.reference import ReferenceSession
@@ -15,6 +19,14 @@ _TIED_SHARE = 0.01  # ArgMax and TopK may break ties another way
 
 def verify(network: Network, samples: list[Sample]) -> None:
     """Runs the samples as one batch here and one by one there, so it also shows that batching is sound."""
+    cache = reuse.cache()
+    passed = cache.key("verified", NetworkIdentity(network), samples)
+    if not cache.load(passed):
+        _compare(network, samples)
+        cache.save(passed, reuse.Entry())
+
+
+def _compare(network: Network, samples: list[Sample]) -> None:
     produced = [name for name, value in network.activations.items() if value.producer() is not None]
     session = ReferenceSession(network.model, produced)
     expected = [session.run(sample) for sample in samples]
@@ -43,6 +55,8 @@ class _Compare(Hooks):
         elif not theirs.is_floating_point():
             share = float((tensor != theirs).float().mean())
             difference = f"{share:.0%} of the values" if share > _TIED_SHARE else ""
+        elif float((tensor - theirs).float().norm()) < _TOLERANCE * float(theirs.float().norm()) < math.inf:
+            difference = ""  # the usual case, in a third of the time
         elif theirs.isnan().any():
             raise UserError(f"{where} gives NaN on the first calibration samples, in ONNX Runtime too.")
         else:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
+from qforge import events, reuse
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.errors import UserError
@@ -14,13 +14,19 @@ from qforge.frontend.fused_ops import define_fused_ops
 from qforge.frontend.host_tail import split_off_host_tail
 from qforge.frontend.inference import forget_shapes
 from qforge.frontend.interface import cut_at, fix_input_shapes, prepare_cut
-from qforge.frontend.loading import read_model
+from qforge.frontend.loading import load_tensors, read_model
 from qforge.frontend.precision import compute_in_fp32
 from qforge.frontend.processors import patch_nodes, replace_constants
 from qforge.frontend.rewriting import apply_rules, remove_dead_code
 from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
 from qforge.frontend.rules.older_opsets import upgrade_opset
-from qforge.frontend.storage import move_weights_to_disk, weight_bytes
+from qforge.frontend.storage import (
+    LARGEST_SINGLE_FILE,
+    move_weights_to_disk,
+    pack_model,
+    unpack_model,
+    weight_bytes,
+)
 from qforge.frontend.structure import flatten
 
 _LARGEST_FOR_ONNXSLIM = 2**30  # it works on several serialised copies
@@ -34,11 +40,27 @@ def load_model(config: BuildConfig) -> ir.Model:
 
 
 def canonicalize(model: ir.Model, config: BuildConfig | None = None) -> ir.Model:
-    """A new model in canonical form, which shares unchanged weights with the one given."""
+    """A new model in canonical form. It may share unchanged weights with the one given."""
     config = config or BuildConfig()
-    options = config.onnx_opt
     original = as_configured(model, config)
+    if config.onnx_opt.save_tensors_data or weight_bytes(original) > LARGEST_SINGLE_FILE:
+        return _canonical(original, config)  # its weights stay on disk
+    # The seed only draws the input of a check.
+    inputs = [
+        "frontend",
+        pack_model(original),
+        config.onnx_opt,
+        config.output_names,
+        config.quant_op_processors,
+    ]
+    # A fresh graph is packed too, so that no later stage can tell it from a cached one.
+    model = unpack_model(reuse.cache().remember(inputs, lambda: pack_model(_canonical(original, config))))
+    load_tensors(model)
+    return model
 
+
+def _canonical(original: ir.Model, config: BuildConfig) -> ir.Model:
+    options = config.onnx_opt
     model = _slimmed(original) if options.enable_onnxsim else flatten(original)
     rewrite(model, optimize=not options.disable_onnx_optimization)
     if config.output_names:

@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from qforge.files import replacing
 from qforge.graph import name_of
+from qforge.reuse import Entry
 
 LARGEST_SINGLE_FILE = 256 * 2**20  # serialising takes three times this in memory
 _SMALLEST_WEIGHT = 2**16  # bytes; shape inference must be able to read what is smaller
 _ALIGNMENT = 64
+_GRAPH = ""  # no tensor has this name
 
 
 def save_model(model: ir.Model, path: Path | str) -> None:
@@ -56,6 +58,26 @@ def split_off_weights(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, np.nd
         if not value.is_graph_input():
             model.graph.inputs.append(value)
     return ir.serde.serialize_model(model), {name_of(v): tensor.numpy() for v, tensor in weights.items()}
+
+
+def pack_model(model: ir.Model) -> Entry:
+    """All of a model, as a small proto and its large weights, which are not copied."""
+    model = model.clone()
+    arrays = {}
+    for value, tensor in _weights(model).items():
+        if tensor.dtype == ir.DataType.FLOAT:
+            arrays[name_of(value)] = tensor.numpy()
+            value.const_value = ir.Tensor(np.empty(0, np.float32), name=value.name)
+    proto = ir.serde.serialize_model(model).SerializeToString()
+    return Entry(arrays=arrays | {_GRAPH: np.frombuffer(proto, np.uint8)})
+
+
+def unpack_model(packed: Entry) -> ir.Model:
+    model = ir.serde.deserialize_model(onnx.ModelProto.FromString(packed.arrays[_GRAPH].tobytes()))
+    for name, value in model.graph.initializers.items():
+        if name in packed.arrays:
+            value.const_value = ir.Tensor(np.ascontiguousarray(packed.arrays[name]), name=name)
+    return model
 
 
 def weight_bytes(model: ir.Model) -> int:

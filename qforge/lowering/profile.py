@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from qforge.files import replacing
+from qforge.files import replacing, spreadsheet_text
 from qforge.lowering.cost import macs_of
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.timeline import Timeline
@@ -56,10 +56,5 @@ def write_profile(variant: Variant, hardware: Hardware, folder: Path) -> None:
                 *(sums[node][unit] / 1e3 for unit in _UNITS),
             ]
             table.writerow(
-                [_as_text(node), *(sums[node][key] for key in counted), *(f"{t:.3f}" for t in times)]
+                [spreadsheet_text(node), *(sums[node][key] for key in counted), *(f"{t:.3f}" for t in times)]
             )
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would take these for formulas."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell[0] in "\t\r" else cell

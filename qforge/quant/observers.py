@@ -1,16 +1,18 @@
 """Calibration methods: each watches the values of one sharing group go by and names their range."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qforge import reuse
 from qforge.config.schema import QuantConfig
 from qforge.errors import UserError, did_you_mean
 from qforge.quant.plan import Grid, IntType
+from qforge.reuse.store import Store
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
@@ -48,6 +50,15 @@ class Observer:
 
     def update(self, values: Tensor) -> None:
         """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
+
+    def _gathered(self) -> dict[str, np.ndarray]:
+        """All that `observe` has left here, for `_adopt`."""
+        glimpses = torch.cat([torch.zeros(0), *(glimpse.cpu() for glimpse in self._glimpses)])
+        return {"ends": np.array([self.low, self.high]), "glimpses": glimpses.numpy()}
+
+    def _adopt(self, gathered: dict[str, np.ndarray]) -> None:
+        self.low, self.high = gathered["ends"].tolist()
+        self._glimpses = [torch.tensor(gathered["glimpses"])]
 
     def range(self, dtype: IntType) -> tuple[float, float]:
         """One step wider if the values fall halfway between codes, as pixels scaled to ±1 all do.
@@ -104,6 +115,13 @@ class HistogramObserver(Observer):
             bins = (part * (self._bins / self._reach)).floor_().add_(self._bins).int()
             self._counts += torch.bincount(bins, minlength=2 * self._bins)
 
+    def _gathered(self) -> dict[str, np.ndarray]:
+        return super()._gathered() | {"reach": np.array(self._reach), "counts": self._counts.cpu().numpy()}
+
+    def _adopt(self, gathered: dict[str, np.ndarray]) -> None:
+        super()._adopt(gathered)
+        self._reach, self._counts = gathered["reach"].item(), torch.tensor(gathered["counts"])
+
     def range(self, dtype: IntType) -> tuple[float, float]:
         finer_than_bins = 2**dtype.bits > self._bins // 2
         if finer_than_bins or not 0 < max(-self.low, self.high) <= _BEYOND_BINS:
@@ -115,6 +133,35 @@ class HistogramObserver(Observer):
 
     def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
         raise NotImplementedError
+
+
+class SharedObservations:
+    """Lets one pass over `inputs` serve every method that gathers the same things, and min/max always."""
+
+    def __init__(self, method: type[Observer], settings: QuantConfig, *inputs: object) -> None:
+        has_bins = issubclass(method, HistogramObserver)
+        ours = HistogramObserver if has_bins else Observer
+        # What a plug-in gathers for itself, we cannot store.
+        is_known = all(
+            getattr(method, name) is getattr(ours, name) for name in ("__init__", "observe", "update")
+        )
+        self._cache = reuse.cache() if is_known else Store()
+        self._extremes_key = self._key = self._cache.key("observations", inputs)
+        if has_bins:
+            self._key = self._cache.key(self._extremes_key, settings.observer.bins)
+
+    def load_into(self, observers: Iterable[Observer]) -> bool:
+        if not (entry := self._cache.load(self._key)):
+            return False
+        for number, (observer, names) in enumerate(zip(observers, entry.data, strict=True)):
+            observer._adopt({name: entry.arrays[f"{number}/{name}"] for name in names})
+        return True
+
+    def save(self, observers: Iterable[Observer]) -> None:
+        gathered = [observer._gathered() for observer in observers]
+        arrays = {f"{number}/{name}": each[name] for number, each in enumerate(gathered) for name in each}
+        for key in {self._key, self._extremes_key}:
+            self._cache.save(key, reuse.Entry([list(each) for each in gathered], arrays))
 
 
 @register_observer("Percentile")

@@ -6,6 +6,7 @@ from pathlib import Path
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Network
 from qforge.graph import Samples, name_of
+from qforge.quant.annotate import Annotation
 from qforge.quant.layerwise.easy_quant import search_activation_scales
 from qforge.quant.placement import place_types
 from qforge.quant.plan import QuantPlan
@@ -23,9 +24,13 @@ def quantize(
     scheme: Scheme,
     seed: int = 0,
     work_folder: Path | None = None,
+    annotation: Annotation | None = None,
 ) -> QuantPlan:
-    """Equalisers change the graph, so they run before this. Caches spill into `work_folder`."""
-    annotation = place_types(network.model.graph, settings, scheme)
+    """Equalisers change the graph, so they run before this. Caches spill into `work_folder`.
+
+    `annotation` is what `place_types` gives, if the caller has it already. Its plan is filled in.
+    """
+    annotation = annotation or place_types(network.model.graph, settings, scheme)
     reconstruction = Reconstruction(network, annotation, settings, seed)
     plan = annotation.plan
     if plan.groups or not scheme.computes_in_half:

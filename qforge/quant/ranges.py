@@ -1,4 +1,4 @@
-"""Gives every sharing group its scale, from one pass of the float model that caches nothing."""
+"""Gives every sharing group its scale, from one pass of the float model that holds no activations."""
 
 from collections import defaultdict
 
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from qforge.config.schema import QuantConfig
+from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Watch
 from qforge.errors import UserError
 from qforge.graph import Samples, attribute, name_of, npu_outputs
 from qforge.quant.annotate import Annotation
-from qforge.quant.observers import Observer, grid_for, observer_class
+from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
 from qforge.quant.op_rules import BOUNDED, sole_reader
 
 _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
@@ -47,7 +48,6 @@ def observe(
     return network.retrying(lambda: _observe(network, annotation, samples, settings))
 
 
-@torch.no_grad()
 def _observe(
     network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
 ) -> dict[str, Observer]:
@@ -56,6 +56,21 @@ def _observe(
     observers = {
         group: (Observer if group in unclipped else method)(settings) for group in annotation.sources
     }
+    watched = [
+        ([*map(name_of, sources)], group in unclipped) for group, sources in annotation.sources.items()
+    ]
+    depth = settings.observer.softmax_depth
+    shared = SharedObservations(method, settings, NetworkIdentity(network), samples, watched, depth)
+    if not shared.load_into(observers.values()):
+        _show(network, annotation, samples, observers, depth)
+        shared.save(observers.values())
+    return observers
+
+
+@torch.no_grad()
+def _show(
+    network: Network, annotation: Annotation, samples: Samples, observers: dict[str, Observer], depth: float
+) -> None:
     watching = defaultdict(list)
     for group, sources in annotation.sources.items():
         for value in sources:
@@ -64,7 +79,7 @@ def _observe(
     def see(name: str, tensor: Tensor) -> None:
         for value, observer in watching.get(name, ()):
             try:
-                observer.observe(_what_matters(value, tensor, settings.observer.softmax_depth))
+                observer.observe(_what_matters(value, tensor, depth))
             except FloatingPointError:
                 producer = value.producer()
                 source = f" (from node {producer.name!r})" if producer else ""
@@ -78,7 +93,6 @@ def _observe(
             see(name, network.constant(value))
     for batch in network.tracked_batches(samples, "Calibrating"):
         network.forward(batch, Watch(see), keep=())
-    return observers
 
 
 def _softmax_of(value: ir.Value) -> ir.Node | None:

@@ -1,6 +1,7 @@
 """Walks the network block by block: solve each layer, learn the block, move the streams on."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -9,10 +10,12 @@ from torch import Tensor
 from qforge import events
 from qforge.config.schema import QuantConfig
 from qforge.engine.cache import Storage
+from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
 from qforge.graph import Samples, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.blocks import Block, find_blocks
+from qforge.quant.checkpoint import Checkpoint
 from qforge.quant.layerwise.easy_quant import EasyQuantWeights
 from qforge.quant.layerwise.fit import LayerFitter
 from qforge.quant.layerwise.method import BiasCorrection, LayerMethod, method_class
@@ -24,6 +27,7 @@ from qforge.quant.ranges import unclipped_groups
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Streams
 from qforge.quant.weights import settle_bias
+from qforge.reuse.software import code_of
 
 
 def layer_methods(settings: QuantConfig, learns: bool) -> list[LayerMethod]:
@@ -62,22 +66,46 @@ class Reconstruction:
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
         self._training = len(samples) - held_out * bool(self._recipes)
         self._fitter = LayerFitter(self._streams, self._methods, settings, self._seed, self._training)
+
+        if not self._recipes:  # nothing looks back, so the streams need not wait at a block's start
+            blocks = [piece for block in blocks for piece in block.by_layer()]
+        plan, methods = self._annotation.plan, code_of([type(method) for method in self._methods])
+        checkpoint = Checkpoint(plan, NetworkIdentity(network), samples, settings, self._seed, methods)
+        if checkpoint.finished:
+            events.note(f"Resuming: {checkpoint.finished} of {len(blocks)} blocks are in the checkpoint.")
+        if checkpoint.finished < len(blocks):
+            self._walk(blocks, samples, checkpoint)
+        else:
+            for number in range(len(blocks)):
+                checkpoint.restore(number)
+        for node in self._annotation.weight_types:  # an earlier block may have moved a layer's input scale
+            plan.weights[name_of(node)] = settle_bias(node, plan.weights[name_of(node)], plan, settings)
+
+    def _walk(self, blocks: list[Block], samples: Samples, checkpoint: Checkpoint) -> None:
+        network = self._network
         self._importance: Tensors = {}
-        if self._recipes and settings.finetune.fisher:
+        if self._recipes and self._settings.finetune.fisher:
             with seeded(self._seed, "Fisher"):
                 outputs = [name for block in blocks for name in block.outputs]
                 self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
 
-        if not self._recipes:  # nothing looks back, so the streams need not wait at a block's start
-            blocks = [piece for block in blocks for piece in block.by_layer()]
         cut = network.retrying(lambda: self._streams.start(samples))
         with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:
-            for block in blocks:
-                cut = self._cross(block, cut)
+            for number, block in enumerate(blocks):
+                if number < checkpoint.finished:
+                    checkpoint.restore(number)
+                    cut = self._pass(block, cut)
+                else:
+                    with checkpoint.recording(number):
+                        cut = self._cross(block, cut)
                 advance(len(self._quantized_layers(block)))
-        plan = self._annotation.plan
-        for node in self._annotation.weight_types:  # an earlier block may have moved a layer's input scale
-            plan.weights[name_of(node)] = settle_bias(node, plan.weights[name_of(node)], plan, settings)
+
+    def _pass(self, block: Block, before: Cut) -> Cut:
+        """Past a block that is fitted already, in the very steps of `_cross`, so with the same bits."""
+        streams, floats = self._streams, before.float
+        for piece in block.by_layer() if self._methods and self._quantized_layers(block) else [block]:
+            floats = streams.retrying(partial(streams.advance_float, piece, floats))
+        return Cut(floats, streams.retrying(lambda: streams.advance_quantized(block, before.quantized)))
 
     def _cross(self, block: Block, before: Cut) -> Cut:
         streams, retrying = self._streams, self._streams.retrying

@@ -62,5 +62,5 @@ def test_ctrl_c_changes_nothing_and_the_curves_were_on_disk_before_it(earlier):
         errors = build.communicate()[1]
     assert tags.count("AdaRound/stem/reconstruction") > 1
     assert (build.returncode, errors.strip()) == (130, "Interrupted.")
-    assert contents("out") == earlier
-    assert not list(Path("out").glob(".*"))
+    assert {name: data for name, data in contents("out").items() if name[0] != "."} == earlier
+    assert {path.name for path in Path("out").glob(".*")} <= {".checkpoint"}

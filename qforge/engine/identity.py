@@ -1,0 +1,28 @@
+"""All that decides which numbers a network computes, for keys of the cache and of checkpoints."""
+
+import torch
+
+from qforge.engine.network import Network
+from qforge.engine.ops import kernel_for
+from qforge.frontend.storage import pack_model
+from qforge.reuse.software import code_of
+
+
+class NetworkIdentity:
+    """Costs nothing until a store asks for it."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    @property
+    def identity(self) -> object:
+        network = self._network
+        kernels = code_of([kernel_for(node) for node in network.nodes])
+        return pack_model(network.model), kernels, network.batch_size, _arithmetic(network.device)
+
+
+def _arithmetic(device: torch.device) -> object:
+    """Each of these changes the order in which floats are summed."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device), torch.version.cuda, torch.backends.cudnn.version()
+    return torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()

@@ -1,0 +1,48 @@
+"""Work that need not be done twice: the cache that builds share, and one build's checkpoints.
+
+A stage asks `cache()` or `checkpoints()` for the store. Outside `reusing`, both keep nothing.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from qforge import events
+from qforge.config.schema import BuildConfig
+from qforge.files import cache_folder
+from qforge.reuse.store import Cache, Entry, FolderStore, Store
+
+__all__ = ["Entry", "cache", "checkpoints", "reusing"]
+
+_NOTHING = Store()
+_stores: ContextVar[tuple[Store, Store]] = ContextVar("stores", default=(_NOTHING, _NOTHING))
+
+
+def cache() -> Store:
+    return _stores.get()[0]
+
+
+def checkpoints() -> Store:
+    return _stores.get()[1]
+
+
+@contextmanager
+def reusing(config: BuildConfig, checkpoint_folder: Path) -> Iterator[None]:
+    if not config.resume:
+        shutil.rmtree(checkpoint_folder, ignore_errors=True)
+    shared = None
+    if config.cache.enabled:
+        shared = Cache(cache_folder() / "results", int(config.cache.size_gb * 1e9), config.plugins)
+    token = _stores.set((shared or _NOTHING, FolderStore(checkpoint_folder, config.plugins)))
+    try:
+        yield
+    except KeyboardInterrupt:
+        if config.resume and checkpoint_folder.exists():
+            events.note("The finished blocks are kept: the same command goes on from them.")
+        raise
+    finally:
+        _stores.reset(token)
+        if shared:
+            shared.trim()
