@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from qforge import events
+from qforge.cli.compare import compare
 from qforge.cli.flags import Parser, parse_setting_flags
 from qforge.cli.inspect import inspect
 from qforge.cli.operators import op
@@ -82,7 +83,7 @@ def run(arguments: list[str]) -> None:
     with events.listening(Terminal()):
         config = None if options.config is None else load_with_flags(options.config, {})
         from qforge.lowering.qdq import compile_qdq
-        from qforge.runtime import run_files
+        from qforge.runtime.bin_files import run_files
 
         run_files(
             model=options.model,
@@ -142,6 +143,7 @@ COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "build": build,
     "check": check,
     "run": run,
+    "compare": compare,
     "inspect": inspect,
     "init": init,
     "op": op,

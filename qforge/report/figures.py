@@ -1,12 +1,12 @@
 """A build in a few numbers and a flat list of settings, as the pages and TensorBoard all name them."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-_LEAVE_NO_TRACE = ("output_dir", "work_dir", "resume", "cache", "sweep")
+_HUGE = 1e30  # no real figure is; it keeps out NaN and infinity, and whatever FP32 or a mean would overflow
+_LEAVE_NO_TRACE = ("output_dir", "work_dir", "resume", "cache")
 """They say where and how a build runs, not what it gives."""
 
 
@@ -48,7 +48,7 @@ def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     found["weight_bytes"] = metrics.get("sizes", {}).get("weight_bytes")
     if "search" in metrics:
         found |= {f"search.{name}": value for name, value in figures_of(metrics["search"]).items()}
-    return {name: float(value) for name, value in found.items() if value is not None and math.isfinite(value)}
+    return {name: float(value) for name, value in found.items() if value is not None and abs(value) < _HUGE}
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, bool | float | str]:
@@ -59,6 +59,10 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, bool | float | str]:
 
 def spelt(setting: bool | float | str) -> str:
     return setting if isinstance(setting, str) else json.dumps(setting)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def score(value: float | None) -> str:

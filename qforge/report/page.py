@@ -16,6 +16,8 @@ from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
 from qforge.lowering.compiler import Compiled
 from qforge.lowering.hardware import Hardware
+from qforge.models import DEMO
+from qforge.models.named import models_folder
 from qforge.report.charts import Axis
 from qforge.report.dashboards import emit_dashboards
 from qforge.report.figures import settings_of
@@ -23,7 +25,7 @@ from qforge.report.layer_view import LayerView
 from qforge.report.next_steps import next_steps
 from qforge.report.rendering import render
 from qforge.report.schedule_view import ScheduleView
-from qforge.report.verdict import advice, counted, verdict_of
+from qforge.report.verdict import advice, verdict_of
 from qforge.runtime.instructions import Memory
 
 _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
@@ -63,7 +65,6 @@ def write_report(build: Build, folder: Path) -> None:
         drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
         healthy_db=HEALTHY_DB,
         Memory=Memory,
-        counted=counted,
         decibels=_decibels,
         shell=shlex.join,
     )
@@ -72,8 +73,10 @@ def write_report(build: Build, folder: Path) -> None:
 
 
 def _model_name(config: BuildConfig) -> str:
-    from_library = config.model.source in ("timm", "torchvision") and config.model.name
-    return from_library or Path(config.input).name
+    path = Path(config.input)
+    if path == DEMO.path:
+        return "The demo"
+    return config.model.name if config.model.name and path.is_relative_to(models_folder()) else path.name
 
 
 def _error_chart(layers: LayerView) -> dict[str, Any] | None:
@@ -96,9 +99,9 @@ def _precisions(layers: LayerView) -> list[tuple[str, int]]:
     """How many layers have each combination of types, the commonest first."""
     kinds = Counter[str]()
     for row in layers.rows:
-        inputs = ", ".join(dict.fromkeys(row.types["inputs"].split(", "))) or "no float input"
+        inputs = ", ".join(dict.fromkeys(row.types["inputs"].split(", "))) or "Integers"
         weights = f" × {row.types['weights']}" if row.types["weights"] else ""
-        kinds["on the CPU" if row.types["runs_on"] == "CPU" else inputs + weights] += 1
+        kinds["CPU" if row.types["runs_on"] == "CPU" else inputs + weights] += 1
     return kinds.most_common()
 
 

@@ -5,7 +5,7 @@ from functools import cache
 import jinja2
 
 from qforge.report import charts
-from qforge.report.figures import size, spelt
+from qforge.report.figures import counted, size, spelt
 
 
 def render(template: str, **values: object) -> str:
@@ -30,4 +30,5 @@ def _environment() -> jinja2.Environment:
         "bars": charts.bars,
     }
     environment.filters |= {"size": size, "spelt": spelt}
+    environment.globals["counted"] = counted
     return environment

@@ -42,11 +42,13 @@ class ScheduleView:
         starts, ends = Timeline(self.schedule, hardware).spans(hardware)
         self.duration = max(ends, default=0.0) * 1e3
         self._by_engine: dict[tuple[str, str], list[Span]] = defaultdict(list)
-        self._by_node: dict[str, list[tuple[Instruction, Span]]] = defaultdict(list)
+        self._by_node: dict[str, list[Span]] = defaultdict(list)
+        self._by_op: dict[int, list[tuple[Instruction, Span]]] = defaultdict(list)
         for instruction, start, end in zip(self.schedule.work, starts, ends, strict=True):
             span = start * 1e3, end * 1e3
             self._by_engine[instruction.engine, instruction.unit].append(span)
-            self._by_node[self._program.ops[instruction.op].node].append((instruction, span))
+            self._by_node[self._program.ops[instruction.op].node].append(span)
+            self._by_op[instruction.op].append((instruction, span))
 
     def lanes(self) -> list[Lane]:
         return [
@@ -56,28 +58,24 @@ class ScheduleView:
 
     def busy_ms(self, nodes: Iterable[str]) -> float:
         """How long any engine works for these nodes."""
-        return _length(_joined(span for node in nodes for _, span in self._by_node.get(node, ())))
+        return _length(_joined(span for node in nodes for span in self._by_node.get(node, ())))
 
     def stays(self, memory: Memory) -> Iterator[Stay]:
         """Each tensor that is held whole, from the first instruction that touches it to the last."""
-        program, flow = self._program, Dataflow(self._program)
-        ends = {flow.source[name] for name in program.ends}
+        producers, flow = self._program.producers, Dataflow(self._program)
         for name, home in self.schedule.homes.items():
-            if home.memory is not memory or not home.nbytes or flow.source[name] != name:
+            if home.memory is not memory or flow.source[name] != name:
                 continue
-            writer = [program.producers[name]] if name in program.producers else []
-            nodes = {program.ops[position].node for position in (*writer, *flow.readers.get(name, ()))}
-            spans = [
-                span for node in nodes for each, span in self._by_node.get(node, ()) if _touches(each, home)
-            ]
-            if spans:
-                start = min(start for start, _ in spans) if writer else 0.0
-                yield Stay(name, home, start, self.duration if name in ends else max(end for _, end in spans))
+            ops = flow.readers[name] | ({producers[name]} if name in producers else set())
+            if spans := [span for op in ops for each, span in self._by_op[op] if _touches(each, home)]:
+                start = 0.0 if name in flow.inputs else min(start for start, _ in spans)
+                end = self.duration if name in flow.outputs else max(end for _, end in spans)
+                yield Stay(name, home, start, end)
 
 
 def _touches(instruction: Instruction, home: Region) -> bool:
     return any(
-        region.memory is home.memory and 0 <= region.address - home.address < home.nbytes
+        region.memory is home.memory and 0 <= region.address - home.address < home.nbytes and region.size
         for region in (*instruction.reads, instruction.write)
     )
 

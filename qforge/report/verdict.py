@@ -8,7 +8,7 @@ from qforge.analysis.diagnoses.diagnosis import Diagnosis, as_data
 from qforge.analysis.similarity import HEALTHY_DB
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.quant.learning.recipe import chosen_recipes
-from qforge.report.figures import figures_of, score, size
+from qforge.report.figures import counted, figures_of, score, size
 
 _TOLERATED_TOP1_LOSS = 1.0
 
@@ -70,13 +70,9 @@ def advice(verdict: Verdict, metrics: Mapping[str, Any], config: BuildConfig) ->
     return as_data(remedies, ())
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _tiles(metrics: Mapping[str, Any], figures: Mapping[str, float]) -> Iterator[Tile]:
     if "top1" in figures:
-        remark = f"float {figures['float_top1']:.1f}%; they agree on {figures['agreement']:.1f}%"
+        remark = f"float {figures['float_top1']:.1f}%, {figures['agreement']:.1f}% agree"
         yield Tile("Top-1", f"{figures['top1']:.1f}%", remark)
     for name, both in metrics.get("metric", {}).items():
         yield Tile(name, score(both["quantized"]), f"float {score(both['float'])}")

@@ -1,0 +1,1 @@
+"""Many builds side by side, from their JSON records alone."""
