@@ -7,6 +7,7 @@ import numpy as np
 from qforge import events
 from qforge.config.inputs import input_config, input_processor
 from qforge.config.schema import BuildConfig, ColorSpace, InputProcessor, Layout
+from qforge.data.decoded import DecodedOnce
 from qforge.data.images import MODES, ImageDecoder
 from qforge.errors import UserError
 from qforge.graph import TensorSpec
@@ -52,7 +53,7 @@ def per_channel(
     return arrays[0], arrays[1]
 
 
-def image_decoder(config: BuildConfig, spec: TensorSpec) -> ImageDecoder:
+def image_decoder(config: BuildConfig, spec: TensorSpec) -> DecodedOnce:
     processor = input_processor(config, spec.name)
     layout = tensor_layout(processor, spec.shape)
     channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
@@ -67,7 +68,7 @@ def image_decoder(config: BuildConfig, spec: TensorSpec) -> ImageDecoder:
             f"read as its tensor_format, {processor.tensor_format}, says."
         )
     mean, std = _image_normalisation(config, processor, channels)
-    return ImageDecoder(
+    decoder = ImageDecoder(
         spec,
         channels_last=layout is Layout.NHWC,
         bgr=channel_order(processor) is ColorSpace.BGR,
@@ -76,6 +77,7 @@ def image_decoder(config: BuildConfig, spec: TensorSpec) -> ImageDecoder:
         fit=config.calibration.fit,
         crop_ratio=config.calibration.crop_ratio,
     )
+    return DecodedOnce(decoder)
 
 
 def _image_normalisation(
