@@ -1,34 +1,33 @@
 """The chips that a model can be built for, by their `target_hardware` name."""
 
 from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from qforge.config.schema import BuildConfig
+from qforge.config.gx import GX_CORES
+from qforge.config.schema import BuildConfig, HardwareType
 from qforge.errors import UserError, did_you_mean
-from qforge.targets.ascend.target import USUAL_SOCS, AscendTarget
-from qforge.targets.axera import AxeraTarget
-from qforge.targets.axera.chips import CHIPS
-from qforge.targets.generic import generic_target
-from qforge.targets.limits import Limit, longest_axis
-from qforge.targets.target import Handoff, Target
 
-__all__ = ["Handoff", "Limit", "Target", "longest_axis", "register_target", "select_target", "target_names"]
+if TYPE_CHECKING:
+    from qforge.targets.target import Target
+
+Factory = Callable[[BuildConfig], "Target"]
 
 
-def _gx_target(config: BuildConfig) -> Target:
-    from qforge.targets.gx import GxTarget  # other builds need not load TensorFlow's protos
+def _loaded_on_use(home: str) -> Factory:
+    """A build needs only its own target, and `qforge op` none. Each is slow to import."""
+    return lambda config: resolve_name(f"qforge.targets.{home}")(config)
 
-    return GxTarget(config)
 
-
-_factories: dict[str, Callable[[BuildConfig], Target]] = {
-    "GENERIC": generic_target,
-    **dict.fromkeys(CHIPS, AxeraTarget),
-    **dict.fromkeys(USUAL_SOCS, AscendTarget),
-    **dict.fromkeys(("GRUS", "LEO", "LEO_MPE", "APUS"), _gx_target),
+_factories: dict[str, Factory] = {
+    **{name: _loaded_on_use("axera:AxeraTarget") for name in HardwareType if name.startswith(("AX", "M"))},
+    **{name: _loaded_on_use("ascend.target:AscendTarget") for name in HardwareType if "ASCEND" in name},
+    **dict.fromkeys(GX_CORES, _loaded_on_use("gx:GxTarget")),
+    "GENERIC": _loaded_on_use("generic:generic_target"),
 }
 
 
-def register_target(name: str, factory: Callable[[BuildConfig], Target]) -> None:
+def register_target(name: str, factory: Factory) -> None:
     """Makes `target_hardware=name` build for what `factory` returns. Case does not matter."""
     if name.upper() in _factories:
         raise ValueError(f"a target named {name!r} is registered already")
@@ -36,14 +35,14 @@ def register_target(name: str, factory: Callable[[BuildConfig], Target]) -> None
 
 
 def target_names() -> list[str]:
-    return sorted(_factories)
+    return sorted(map(str, _factories))
 
 
-def select_target(config: BuildConfig) -> Target:
+def select_target(config: BuildConfig) -> "Target":
     name = str(config.target_hardware)
     if name.upper() not in _factories:
         raise UserError(
             f"target_hardware: {name!r} is not one of {', '.join(target_names())}."
-            + did_you_mean(name, _factories)
+            + did_you_mean(name, target_names())
         )
     return _factories[name.upper()](config)

@@ -5,7 +5,9 @@ from qforge.config.schema import BuildConfig, HardwareType
 from qforge.errors import UserError
 from qforge.graph import npu_outputs, on_cpu
 from qforge.quant.scheme import Scheme
-from qforge.targets import Target, longest_axis, register_target, select_target, target_names
+from qforge.targets import register_target, select_target, target_names
+from qforge.targets.limits import longest_axis
+from qforge.targets.target import Target
 from tests.export.models import as_written
 
 

@@ -28,7 +28,8 @@ from qforge.config.schema import (
 from qforge.errors import CheckFailed, UserError
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize, storage
-from qforge.targets import Handoff, select_target
+from qforge.targets import select_target
+from qforge.targets.target import Handoff
 from tests.export.models import as_written, classifier, detector, feed_for, op_types, plan_for, run
 
 

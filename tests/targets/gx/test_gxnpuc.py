@@ -8,7 +8,8 @@ import pytest
 
 from qforge.config import BuildConfig
 from qforge.config.gx import GxConfig
-from qforge.targets import Handoff, select_target
+from qforge.targets import select_target
+from qforge.targets.target import Handoff
 from tests.graphs import calibrated, random_samples
 from tests.targets.gx.models import EVERY_CORE, FLOAT_CORES, every_rewrite, spotter
 

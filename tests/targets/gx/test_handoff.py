@@ -13,9 +13,10 @@ from qforge.config import BuildConfig
 from qforge.config.gx import GxConfig
 from qforge.errors import UserError
 from qforge.graph import npu_nodes, on_cpu
-from qforge.targets import Handoff, select_target
+from qforge.targets import select_target
 from qforge.targets.gx.cores import LIMITS
 from qforge.targets.gx.lowering import RULES
+from qforge.targets.target import Handoff
 from tests.graphs import calibrated, parse, random_samples
 from tests.targets.gx.models import model_of
 
