@@ -1,7 +1,5 @@
 """Reading a Pulsar2 config file, in any of its formats, or a gxnpuc one, into the settings that it sets."""
 
-import json
-import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +8,12 @@ from typing import Any
 from qforge import events
 from qforge.config.conversion import Conversion, no_such_setting, raise_problems
 from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
-from qforge.config.formats.document import MAX_BYTES, Document, Malformed
+from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
 from qforge.config.gx_file import as_our_settings, is_gxnpuc_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import Place, spell, to_data
 from qforge.errors import UserError
+from qforge.files import read_limited
 
 _PARSERS = {
     **dict.fromkeys((".json", ".jsonc", ".json5"), lenient_json.parse),
@@ -73,21 +72,16 @@ def value_at(data: Any, place: Place) -> Any:
 
 
 def _read(path: Path) -> bytes:
-    try:
-        if path is _STANDARD_INPUT:
-            return sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
-        with path.open("rb") as stream:
-            return stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    if path is not _STANDARD_INPUT:
+        return read_limited(path, MAX_BYTES, "config file")
+    content = sys.stdin.buffer.read(MAX_BYTES + 1) if sys.stdin else b""
+    if len(content) > MAX_BYTES:
+        raise UserError(f"The config on standard input is over {MAX_BYTES >> 20} MiB, the limit.")
+    return content
 
 
 def _parse(path: Path) -> Document:
-    content = _read(path)
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a config file.")
-    # Comments come in GBK and the like. An undecodable byte is an error only if it lands in a value.
-    text = re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
+    text = text_of(_read(path))
     parse = _PARSERS.get(path.suffix.lower())
     if path is _STANDARD_INPUT:
         parse = lenient_json.parse if text.lstrip().startswith(("{", "//", "/*")) else yaml_text.parse

@@ -11,7 +11,7 @@ from qforge import events
 from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
 from qforge.data.text import decode
 from qforge.errors import UserError
-from qforge.files import file_stems, replacing
+from qforge.files import file_stems, read_limited, replacing
 from qforge.graph import Sample, TensorSpec
 from qforge.runtime.runners import CompileQdq, Runner, open_model
 
@@ -75,13 +75,7 @@ def run_files(
 
 
 def _read_list(path: Path, output_dir: Path) -> list[Path]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_LIST + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the list {path}: {error.strerror}.") from None
-    if len(content) > _LARGEST_LIST:
-        raise UserError(f"The list {path} is over {_LARGEST_LIST >> 20} MiB.")
+    content = read_limited(path, _LARGEST_LIST, "list")
     entries = []
     for number, line in enumerate(map(str.strip, decode(content).splitlines()), start=1):
         if not line:

@@ -1,5 +1,7 @@
-"""What every parser returns or raises, and the limits that they share."""
+"""What every parser takes, returns or raises, and the limits that they share."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +11,11 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep."
+
+
+def text_of(content: bytes) -> str:
+    """Comments come in GBK and the like, so an undecodable byte is an error only if it lands in a value."""
+    return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
 
 
 class Malformed(Exception):

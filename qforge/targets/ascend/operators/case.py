@@ -13,7 +13,7 @@ from qforge.errors import did_you_mean
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.attribute_values import attribute_value
 from qforge.targets.ascend.operators.file_kinds import FileKind, require_kind
-from qforge.targets.ascend.operators.json_file import Field, parse_json, read_limited
+from qforge.targets.ascend.operators.json_file import Field, parse_json, read_operator_file
 
 MAX_CASE_BYTES = 2 << 30
 MAX_TENSORS = 256
@@ -106,7 +106,7 @@ class Case:
 
 
 def load_case(path: Path) -> Case:
-    root = parse_json(path, read_limited(path))
+    root = parse_json(path, read_operator_file(path))
     require_kind(root, FileKind.DEBUG_CASE)
     return read_case(root)
 

@@ -1,7 +1,6 @@
 """Reading a JSON file so that every complaint names the line and the field."""
 
 import json
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Any
 
 from qforge import events
 from qforge.config.formats import lenient_json
-from qforge.config.formats.document import MAX_BYTES, Document, Malformed
+from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
 from qforge.config.tree import Place, spell
 from qforge.errors import UserError, did_you_mean
+from qforge.files import read_limited
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,13 @@ class Field:
                 events.warn(f"{self[key].where}: this key is ignored.{did_you_mean(key, known)}")
 
 
-def read_limited(path: Path) -> bytes:
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for an operator file.")
-    return content
+def read_operator_file(path: Path) -> bytes:
+    return read_limited(path, MAX_BYTES, "operator file")
 
 
 def parse_json(path: Path, content: bytes) -> Field:
-    text = re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
     try:
-        document = lenient_json.parse(text)
+        document = lenient_json.parse(text_of(content))
     except Malformed as error:
         raise UserError(f"{path}:{error.line}: {error}") from None
     if document.data in (None, [], {}):

@@ -8,7 +8,7 @@ from qforge.targets.ascend.operators.case import read_case
 from qforge.targets.ascend.operators.definition import OperatorDefinition
 from qforge.targets.ascend.operators.definition_rules import finish
 from qforge.targets.ascend.operators.file_kinds import FileKind, kind_of, require_kind
-from qforge.targets.ascend.operators.json_file import Field, parse_json, read_limited
+from qforge.targets.ascend.operators.json_file import Field, parse_json, read_operator_file
 
 _ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
@@ -27,7 +27,7 @@ def describe_file(path: Path) -> str:
 
 
 def _open(path: Path) -> Field | list[OperatorDefinition]:
-    content = read_limited(path)
+    content = read_operator_file(path)
     if content.startswith(_OLD_OFFICE):
         raise UserError(f"{path} is an .xls or a password-protected workbook. Save it as a plain .xlsx.")
     if not content.startswith(_ZIP):

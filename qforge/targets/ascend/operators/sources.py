@@ -7,7 +7,7 @@ from pathlib import Path
 from qforge.errors import UserError
 from qforge.targets.ascend.operators.case import MAX_BLOCKS, Case
 from qforge.targets.ascend.operators.case_data import find
-from qforge.targets.ascend.operators.json_file import read_limited
+from qforge.targets.ascend.operators.json_file import read_operator_file
 from qforge.targets.ascend.operators.vocabulary import snake_case
 
 _BLOCK_COUNT = re.compile(
@@ -26,7 +26,7 @@ class Sources:
 
     def stated_blocks(self) -> int | None:
         """The vendor's cases do not hold the number of blocks, but its kernels name it in a constant."""
-        found = _BLOCK_COUNT.search(b"\n".join(map(read_limited, self.kernels)))
+        found = _BLOCK_COUNT.search(b"\n".join(map(read_operator_file, self.kernels)))
         return min(int(found[1]), MAX_BLOCKS) if found else None
 
 
