@@ -4,6 +4,7 @@ import lzma
 import os
 import posixpath
 import re
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from qforge import events
 from qforge.data import text
@@ -21,8 +23,14 @@ MAX_MEMBERS = 2_000_000
 WINDOW_BYTES = 256 << 20
 """How much of a compressed tar file is held in memory to put its members in name order."""
 
-_UNREADABLE = (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError)
-_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, *_UNREADABLE)
+DAMAGED = (
+    *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(OSError, EOFError, ValueError, RuntimeError, IndexError, OverflowError),
+)
+"""What the standard library raises on a bad archive."""
+
+_MAX_TAR_HEADER_BYTES = 1 << 20
+_TAR_EXTENSIONS = (b"x", b"X", b"g", tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _UTF8_NAME = 0x800  # a zip entry's flag
 
@@ -37,11 +45,22 @@ def open_archive(location: str) -> "Archive":
         if not path.is_file():
             raise UserError(f"The dataset {path} does not exist.")
         # Tar first: a tar file whose last member is an .npz also looks like a zip file.
-        if tarfile.is_tarfile(path):
+        if _is_tar(path):
             return Tar(path)
         if zipfile.is_zipfile(path):
             return Zip(path)
     raise UserError(f"{path} is not a folder, nor a whole tar, tar.gz or zip file.")
+
+
+def open_zip(source: Path | IO[bytes]) -> zipfile.ZipFile:
+    """Only Deflate is unpacked with a bound: by BZip2 or LZMA, a small member could fill the memory."""
+    file = zipfile.ZipFile(source)
+    if any(
+        entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in file.infolist()
+    ):
+        file.close()
+        raise zipfile.BadZipFile("it is not compressed with Deflate, the usual method for zip files")
+    return file
 
 
 class Archive(ABC):
@@ -99,7 +118,7 @@ class Folder(Archive):
 class Zip(Archive):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with zipfile.ZipFile(path) as file:
+        with open_zip(path) as file:
             entries = [entry for entry in file.infolist() if not entry.filename.endswith(("/", "\\"))]
         self._entries = {_zip_name(entry): entry for entry in entries}
         for name, entry in self._entries.items():
@@ -121,7 +140,7 @@ class Tar(Archive):
         self._entries: dict[str, tarfile.TarInfo] = {}
         self._held: dict[str, bytes] = {}
         links: dict[str, str] = {}
-        with tarfile.open(path) as file:
+        with _open_tar(path) as file:
             for entry in file:
                 name = text.member_name(entry.name)
                 if self._compressed:  # even passing over a member means inflating it
@@ -136,7 +155,7 @@ class Tar(Archive):
         self._follow(links)
 
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
-        with _naming(str(self.path)), tarfile.open(self.path) as file:
+        with _naming(str(self.path)), _open_tar(self.path) as file:
             if not self._compressed:
                 yield from (self._content(file, name) for name in names)
                 return
@@ -187,11 +206,35 @@ class Tar(Archive):
             )
 
 
+class _TarEntry(tarfile.TarInfo):
+    """tarfile believes any size: it allocates a long header's, and a negative one sends it in circles."""
+
+    def _proc_member(self, file: tarfile.TarFile) -> tarfile.TarInfo:  # the hook that it offers subclasses
+        if self.size < 0 or (self.type in _TAR_EXTENSIONS and self.size > _MAX_TAR_HEADER_BYTES):
+            raise ValueError(f"a header gives the size {self.size:,}")
+        entry: tarfile.TarInfo = super()._proc_member(file)  # type: ignore[misc]
+        if entry.size < 0 or file.offset <= self.offset:
+            raise ValueError("a header gives a negative size")
+        return entry
+
+
+def _open_tar(path: Path) -> tarfile.TarFile:
+    return tarfile.open(path, tarinfo=_TarEntry)
+
+
+def _is_tar(path: Path) -> bool:
+    try:
+        with _open_tar(path):
+            return True
+    except tarfile.TarError:
+        return False
+
+
 @contextmanager
 def _naming(what: str) -> Iterator[None]:
     try:
         yield
-    except _DAMAGED as error:
+    except DAMAGED as error:
         raise UserError(f"Cannot read {what}: {error}") from error
 
 

@@ -2,15 +2,12 @@
 
 import io
 import math
-import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from tokenize import TokenError
 
 import numpy as np
 
-from qforge.data.archive import MAX_MEMBER_BYTES
+from qforge.data.archive import DAMAGED, MAX_MEMBER_BYTES, open_zip
 from qforge.data.pickled import read_array_dict
 from qforge.errors import UserError, did_you_mean
 from qforge.files import file_stems
@@ -86,22 +83,26 @@ def _read_npy(data: bytes) -> np.ndarray | dict[str, np.ndarray]:
         old = np.lib.format.read_magic(file) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
         shape, fortran_order, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+    except Exception as error:  # the header is a Python literal, whose parser can raise anything
         raise UserError(f"it is not a .npy file ({error}).") from error
     if dtype.kind == "O":
         return read_array_dict(file)
     if dtype.kind not in "biuf":
         raise UserError(f"it holds {dtype}, not real numbers.")
-    count = math.prod(shape)
-    if min(shape, default=0) < 0 or count * dtype.itemsize > len(data) - file.tell():
+    if any(not 0 <= size < 2**63 for size in shape):
+        raise UserError("no array can have its shape.")
+    if math.prod(shape) * dtype.itemsize > len(data) - file.tell():
         raise UserError(f"it is cut short: its header promises {dtype} of shape {list(shape)}.")
-    return np.frombuffer(data, dtype, count, file.tell()).reshape(shape, order="F" if fortran_order else "C")
+    try:
+        return np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran_order else "C")
+    except (ValueError, TypeError, OverflowError) as error:
+        raise UserError(f"no array can have its shape ({error}).") from error
 
 
 def _read_npz(data: bytes) -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as file:
+        with open_zip(io.BytesIO(data)) as file:
             if sum(entry.file_size for entry in file.infolist()) > MAX_MEMBER_BYTES:
                 raise UserError(f"it unpacks to more than the limit of {MAX_MEMBER_BYTES >> 20} MiB.")
             for entry in file.infolist():
@@ -109,6 +110,6 @@ def _read_npz(data: bytes) -> dict[str, np.ndarray]:
                     content = _read_npy(member.read(entry.file_size + 1))
                 key = entry.filename.removesuffix(".npy")
                 arrays |= {key: content} if isinstance(content, np.ndarray) else content
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except DAMAGED as error:
         raise UserError(f"it is not a whole .npz file ({error}).") from error
     return arrays

@@ -36,12 +36,19 @@ class ImageDecoder:
     crop_ratio: float
 
     def decode(self, name: str, data: bytes) -> Sample:
+        return self.normalise(self.pixels(data))
+
+    def pixels(self, data: bytes) -> np.ndarray:
+        """Upright and fitted, in 8 bits: [height, width, channels]."""
         shape = self.spec.shape[-3:]
         height, width, channels = shape if self.channels_last else (*shape[1:], shape[0])
         with _opened(data) as image:
             ImageOps.exif_transpose(image, in_place=True)
             fitted = self._fit(_in_mode(image, MODES[channels]), width, height)
-            pixels = np.asarray(fitted).reshape(height, width, channels)
+            return np.asarray(fitted).reshape(height, width, channels)
+
+    def normalise(self, pixels: np.ndarray) -> Sample:
+        channels = pixels.shape[-1]
         if self.bgr and channels >= 3:
             pixels = pixels[..., [2, 1, 0, 3][:channels]]
         values = (pixels - self.mean) / self.std
