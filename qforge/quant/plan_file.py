@@ -10,11 +10,22 @@ from safetensors.numpy import save
 
 from qforge.errors import UserError
 from qforge.files import replacing
-from qforge.quant.plan import Datapath, Edge, Grid, IntType, LayerWeights, QuantPlan
+from qforge.quant.plan import FP32_MANTISSA, Datapath, Edge, Grid, IntType, LayerWeights, QuantPlan
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "qforge.plan"
 _ARRAYS = ("codes", "scale", "zero_point", "bias")
+_FP32 = np.finfo(np.float32)
+_DAMAGED = (
+    OSError,
+    SafetensorError,
+    AttributeError,
+    KeyError,
+    TypeError,
+    ValueError,
+    OverflowError,
+    RecursionError,
+)
 
 
 def save_plan(plan: QuantPlan, path: Path) -> None:
@@ -70,8 +81,50 @@ def load_plan(path: Path) -> QuantPlan:
                     for node, layer in header["weights"].items()
                 },
             )
-        if missing := {*plan.tensors.values(), *plan.edges.values()} - plan.groups.keys():
-            raise KeyError(min(missing))
+        _check(plan)
         return plan
-    except (OSError, SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
+    except _DAMAGED as error:
         raise UserError(f"{path} is not a whole qforge plan: {error}") from error
+
+
+def _check(plan: QuantPlan) -> None:
+    """The file has no checksum, and people edit it by script, so every value is looked at."""
+    if missing := {*plan.tensors.values(), *plan.edges.values()} - plan.groups.keys():
+        raise ValueError(f"it has no group {missing.pop()!r}")
+    edges, datapath = [*plan.edges, *plan.half_edges], plan.datapath
+    names = [*plan.half_tensors, *datapath.per_tensor_ops, *(edge.node for edge in edges)]
+    if not all(isinstance(name, str) for name in names) or not all(_within(e.input, 0, 2**31) for e in edges):
+        raise ValueError("a tensor, an edge or an op type has no proper name")
+    if not all(_within(n, 0, FP32_MANTISSA) for n in (datapath.grid_mantissa, datapath.accumulator_mantissa)):
+        raise ValueError(f"its scales must have from 0 to {FP32_MANTISSA} bits of mantissa")
+    for name, grid in plan.groups.items():
+        if type(grid.scale) not in (int, float) or type(grid.zero_point) is not int:
+            raise ValueError(f"{name!r} needs one number as its scale, and a whole one as its zero point")
+        _check_grids(name, grid.dtype, np.array(grid.scale, float), np.array(grid.zero_point))
+    for name, layer in plan.weights.items():
+        _check_grids(name, layer.dtype, layer.scale, layer.zero_point, layer.codes)
+        if not _shapes_agree(layer):
+            raise ValueError(f"the weights, scales, zero points and bias of {name!r} do not go together")
+
+
+def _check_grids(name: str, dtype: IntType, scales: np.ndarray, *codes: np.ndarray) -> None:
+    if not _within(dtype.bits, 1, 16) or not {dtype.signed, dtype.narrow} <= {False, True}:
+        raise ValueError(f"{name!r} has no integer type of up to 16 bits")
+    if scales.dtype.kind != "f" or not ((scales >= _FP32.smallest_subnormal) & (scales <= _FP32.max)).all():
+        raise ValueError(f"{name!r} has a scale that is not a positive FP32 number")
+    for each in codes:
+        if each.dtype.kind not in "iu" or ((each < dtype.qmin) | (each > dtype.qmax)).any():
+            raise ValueError(f"{name!r} has a code or a zero point that is not {dtype}")
+
+
+def _shapes_agree(layer: LayerWeights) -> bool:
+    return (
+        _within(layer.axis, 0, layer.codes.ndim - 1)
+        and layer.scale.shape == layer.zero_point.shape in ((1,), (layer.codes.shape[layer.axis],))
+        and (layer.bias.ndim, layer.bias.dtype.kind) == (1, "f")
+        and layer.bias.size >= layer.codes.shape[layer.axis]
+    )
+
+
+def _within(number: object, lowest: int, highest: int) -> bool:
+    return type(number) is int and lowest <= number <= highest

@@ -1,5 +1,6 @@
 """The compression of constants, in the file and on their way from DDR."""
 
+import math
 import zlib
 
 import numpy as np
@@ -13,5 +14,5 @@ def compress(data: np.ndarray) -> bytes:
 
 def decompress(packed: bytes, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Never makes more bytes than the shape calls for. Raises ValueError or `zlib.error` on bad data."""
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     return np.frombuffer(zlib.decompressobj().decompress(packed, size + 1), dtype).reshape(shape)

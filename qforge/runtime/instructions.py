@@ -40,6 +40,16 @@ class Region(NamedTuple):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its lowest byte, and the one after its highest."""
+        if 0 in self.shape:
+            return 0, 0
+        itemsize = self.dtype.itemsize
+        reaches = [(size - 1) * step * itemsize for size, step in zip(self.shape, self.strides, strict=True)]
+        back = sum(reach for reach in reaches if reach < 0)
+        return self.address + back, self.address + sum(reaches) - back + itemsize
+
     def __str__(self) -> str:
         steps = "" if self.strides == dense_strides(self.shape) else f" by {list(self.strides)}"
         return f"{self.memory}@{self.address:#x} {self.dtype}{list(self.shape)}{steps}"

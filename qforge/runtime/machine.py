@@ -79,10 +79,8 @@ def _view(memories: Mapping[Memory, np.ndarray], region: Region) -> np.ndarray:
     if 0 in region.shape:
         return np.empty(region.shape, region.dtype)
     memory, strides = memories[region.memory], [stride * region.dtype.itemsize for stride in region.strides]
-    reaches = [(size - 1) * stride for size, stride in zip(region.shape, strides, strict=True)]
-    first = region.address + sum(reach for reach in reaches if reach < 0)
-    last = region.address + sum(reach for reach in reaches if reach > 0)
-    if first < 0 or last + region.dtype.itemsize > memory.size:
+    start, end = region.span
+    if start < 0 or end > memory.size:
         raise CheckFailed(f"The program is faulty: {region} reaches outside its memory.")
     return np.ndarray(region.shape, region.dtype, memory, region.address, strides)
 

@@ -14,6 +14,7 @@ from qforge.runtime.program import Tensor
 
 _ALL = slice(None)
 _MOST_PATCH_ELEMENTS = 1 << 23  # a convolution unfolds its input in bands of this size
+_MOST_PADDING = 4096
 
 
 def windows(
@@ -32,6 +33,10 @@ def windows(
     """
     spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     extents = [(n - 1) * s + span for n, s, span in zip(positions, strides, spans, strict=True)]
+    if min(*kernel, *strides, *dilations, *spacing) < 1:
+        raise ValueError("a window's sizes and steps must be positive")
+    if math.prod(extents) > _MOST_PADDING * max(math.prod(x.shape[2:]), 1024):
+        raise ValueError(f"padding would make its input over {_MOST_PADDING} times larger")
     sources, targets = [_ALL, _ALL], [_ALL, _ALL]
     for size, extent, pad, step in zip(x.shape[2:], extents, pads, spacing, strict=True):
         first = max(0, -(pad // step))

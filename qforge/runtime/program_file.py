@@ -6,13 +6,16 @@ The archive holds the arrays of `qforge.runtime.encoding`.
 import hashlib
 import struct
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.numpy
 
-from qforge.errors import UserError
+from qforge.errors import CheckFailed, UserError
 from qforge.files import replacing
-from qforge.runtime.encoding import decode, encode
+from qforge.runtime.decoding import decode
+from qforge.runtime.encoding import encode
 from qforge.runtime.executable import Executable
 from qforge.runtime.program import Program
 
@@ -20,6 +23,11 @@ FORMAT_VERSION = 1
 SIGNATURE = b"\x89QFX\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave this intact
 _HEADER = struct.Struct("<8sQ32s")
 _VENDOR_OP_TYPE = b"\x22\x08neu mode"  # as the op_type field of an ONNX node
+_UNNAMED = "The model given as bytes"
+_INVALID = (
+    *(safetensors.SafetensorError, zlib.error, CheckFailed),
+    *(LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError),
+)
 
 
 def save_executable(executable: Executable, path: Path) -> None:
@@ -37,7 +45,7 @@ def load_program(source: Path | str | bytes) -> Program:
 def load_executable(source: Path | str | bytes) -> Executable:
     """Reads a file, or the bytes of one."""
     if isinstance(source, bytes):
-        return _parse(source, "The model given as bytes")
+        return _parse(source, _UNNAMED)
     try:
         content = Path(source).read_bytes()
     except OSError as error:
@@ -45,7 +53,17 @@ def load_executable(source: Path | str | bytes) -> Executable:
     return _parse(content, str(source))
 
 
-def refuse_vendor_file(content: bytes, name: str) -> None:
+@contextmanager
+def blaming_file(source: Path | str | bytes) -> Iterator[None]:
+    """A checksum shows only that a file is as it was written. Faults show on loading, or on a run."""
+    try:
+        yield
+    except _INVALID as error:
+        name = _UNNAMED if isinstance(source, bytes) else source
+        raise UserError(f"{name} is not a valid program ({type(error).__name__}: {error}).") from error
+
+
+def _refuse_vendor_file(content: bytes, name: str) -> None:
     if _VENDOR_OP_TYPE in content:
         raise UserError(
             f"{name} was compiled by Pulsar2. Its instructions are private to the vendor, so it runs only "
@@ -55,7 +73,7 @@ def refuse_vendor_file(content: bytes, name: str) -> None:
 
 def _parse(content: bytes, name: str) -> Executable:
     if not content.startswith(SIGNATURE):
-        refuse_vendor_file(content, name)
+        _refuse_vendor_file(content, name)
         raise UserError(f"{name} is not a qforge program. Use the compiled.qfx that `qforge build` writes.")
     if len(content) < _HEADER.size:
         raise UserError(f"{name} is damaged: it ends inside its header. Copy or build it again.")
@@ -66,14 +84,5 @@ def _parse(content: bytes, name: str) -> Executable:
     archive = content[_HEADER.size :]
     if hashlib.sha256(archive).digest() != checksum:
         raise UserError(f"{name} is damaged: its checksum does not match. Copy or build it again.")
-    try:
+    with blaming_file(name):
         return decode(safetensors.numpy.load(archive))
-    except (
-        safetensors.SafetensorError,
-        zlib.error,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-    ) as error:
-        raise UserError(f"{name} is not a valid program ({type(error).__name__}: {error}).") from None

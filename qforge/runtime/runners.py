@@ -1,7 +1,7 @@
 """Opening the model of `qforge run`, whichever kind it is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,7 +15,7 @@ from qforge.frontend.loading import read_model
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
 from qforge.graph import Sample, TensorSpec, input_specs, name_of, shape_of
 from qforge.runtime.executable import Executable
-from qforge.runtime.program_file import SIGNATURE, load_executable
+from qforge.runtime.program_file import SIGNATURE, blaming_file, load_executable
 from qforge.runtime.simulator import run_with_processors
 
 CompileQdq = Callable[[Path, dict[str, tuple[int, ...]]], Executable]
@@ -44,7 +44,8 @@ def open_model(
     if _is_program(path):
         if config is not None:
             events.warn("--config is not used: a compiled model has its shapes and processors built in.")
-        return _simulated(load_executable(path), group, per_layer)
+        runner = _simulated(load_executable(path), group, per_layer)
+        return replace(runner, run=blaming_file(path)(runner.run))
 
     if group:
         raise UserError(f"--group_index {group}: only a compiled model has groups of shapes.")

@@ -15,7 +15,7 @@ from qforge.errors import did_you_mean
 from qforge.graph import Sample
 from qforge.runtime.executable import ShapeGroup, with_batch
 from qforge.runtime.program import Port
-from qforge.runtime.program_file import load_executable
+from qforge.runtime.program_file import blaming_file, load_executable
 
 axengine_provider_name = "AxEngineExecutionProvider"
 axclrt_provider_name = "AXCLRTExecutionProvider"
@@ -53,9 +53,8 @@ class InferenceSession:
     ) -> None:
         self._provider = _choose_provider(providers)
         self._options = sess_options
-        self._executable = load_executable(
-            path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        )
+        self._source = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
+        self._executable = load_executable(self._source)
 
     def __enter__(self) -> Self:
         return self
@@ -91,7 +90,9 @@ class InferenceSession:
             if name not in outputs:
                 raise ValueError(f"The model has no output {name!r}.{did_you_mean(name, outputs)}")
         group = self._group(shape_group)
-        results = group.run(_samples(group, input_feed))
+        samples = _samples(group, input_feed)
+        with blaming_file(self._source):
+            results = group.run(samples)
         if len(results) == 1:
             return [results[0][name].copy() for name in output_names or outputs]
         return [
