@@ -77,16 +77,15 @@ give a limit's name in brackets. A node that breaks one is rewritten if that can
 
 A builder takes a node and returns its kernel: a function with one argument per input, None for an omitted
 one. Kernels are batched with `torch.vmap` and captured in CUDA graphs, so they must not write in place or
-read tensor values on the host. A builder may replace one of ours, and may raise `Unsupported` with a reason.
+read tensor values on the host. A builder may replace one of ours, and may raise `qforge.UserError`.
 
 ```python
-from qforge.engine.ops import register_op
-from qforge.graph import attribute
+import qforge
 
 
-@register_op("ScaledTanh", domain="my.ops")
+@qforge.register_op("ScaledTanh", domain="my.ops")
 def scaled_tanh(node):
-    alpha = attribute(node, "alpha", 1.0)
+    alpha = node.attributes.get_float("alpha", 1.0)
     return lambda x: alpha * x.tanh()
 ```
 
