@@ -10,7 +10,7 @@ export QFORGE_TEST_DATA
 IMAGENET_CALIBRATION ?= $(QFORGE_TEST_DATA)/data/imagenet-calib.tar
 IMAGENET_TEST ?= $(QFORGE_TEST_DATA)/data/imagenet-val.tar
 
-.PHONY: demo test lint compare zoo gx-toolchain
+.PHONY: demo test lint compare study study-tables zoo gx-toolchain
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m qforge quant=adaround target=ax650 $(ARGS)
@@ -29,6 +29,24 @@ compare: $(VENV)/.installed
 	$(BIN)/pip install --no-deps --requirement experiments/zoo/packages.txt
 	$(BIN)/python -m experiments.comparison --calibration "$(IMAGENET_CALIBRATION)" \
 		--validation "$(IMAGENET_TEST)" $(ARGS)
+
+# One study of experiments/, and its table: make study NAME=calibration_size ARGS="input=model.onnx ..."
+STUDIES := $(patsubst experiments/%/sweep/study.yaml,%,$(wildcard experiments/*/sweep/study.yaml))
+OUT ?= outputs/$(NAME)
+
+study: $(VENV)/.installed
+	$(if $(filter $(NAME),$(STUDIES)),,$(error Set NAME to one of: $(STUDIES)))
+	$(BIN)/qforge -m --config-dir experiments/$(NAME) sweep=study output_dir="$(OUT)" $(ARGS); \
+		status=$$?; $(BIN)/qforge compare "$(OUT)" && exit $$status
+
+# Runs every study on the demo, and replaces what follows the heading "Results" in its README.
+study-tables: $(VENV)/.installed
+	set -e; out=$$(mktemp -d); trap 'rm -rf "$$out"' EXIT; for name in $(STUDIES); do \
+		$(MAKE) --old-file=$(VENV)/.installed study NAME=$$name OUT="$$out/$$name"; \
+		readme=experiments/$$name/README.md; \
+		{ sed '/^## Results$$/q' $$readme; echo; cat "$$out/$$name/compare.md"; } > "$$out/README.md"; \
+		cp "$$out/README.md" $$readme; \
+	done
 
 zoo: $(VENV)/.installed
 	$(BIN)/pip install --editable ".[zoo]"

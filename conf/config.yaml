@@ -5,5 +5,6 @@ defaults:
   - quant: minmax
   - target: ax650
   - experiment: null
+  - sweep: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

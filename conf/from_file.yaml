@@ -6,5 +6,6 @@ defaults:
   - quant: null
   - target: null
   - experiment: null
+  - sweep: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none

@@ -1,8 +1,6 @@
 """`qforge key=value ...`: one build, or a sweep of them."""
 
 import argparse
-import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 
 import yaml
@@ -10,15 +8,14 @@ import yaml
 from qforge import events
 from qforge.cli.commands import COMMANDS, start_build
 from qforge.cli.flags import Parser
-from qforge.cli.terminal import BAD_INPUT, CHECK_FAILED, DONE, OUR_BUG, Terminal, exit_status
+from qforge.cli.terminal import DONE, Terminal
 from qforge.config.paths import CONF
-from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
 from qforge.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
-       qforge build|check|run|inspect|init|op|version ..."""
+       qforge build|check|compare|run|inspect|init|op|version ..."""
 
 _EPILOG = """\
 examples:
@@ -27,6 +24,7 @@ examples:
   qforge input=model.onnx calibration.dataset=images/     your own model
   qforge config=pulsar2.json quant=brecq                  a Pulsar2 config with a better method
   qforge -m quant=minmax,adaround quant.weight_bits=4,8   a sweep
+  qforge -m sweep=latency                                 a search for accuracy against latency
 
 groups:
 {groups}
@@ -34,6 +32,7 @@ groups:
 commands (each has its own --help):
   build     build from a Pulsar2 or gxnpuc config and flags; its help lists the keys
   check     validate a config, and a model against the target
+  compare   a table and a plot of several builds, or of a sweep
   run       run a model on .bin files
   inspect   print what a compiled model holds
   init      write a starter config for a model
@@ -58,7 +57,9 @@ def run(arguments: list[str]) -> int:
             )
             config = None if composer.is_sweep and not options.cfg else composer.single_run()
         if config is None:  # outside `listening`, since each build has its own console
-            return _sweep_status(composer.sweep(_trial))
+            from qforge.cli.sweep import sweep
+
+            return sweep(composer)
     if options.cfg:
         print(yaml.safe_dump(to_data(config), sort_keys=False, allow_unicode=True), end="")
     else:
@@ -85,14 +86,3 @@ def _parser() -> Parser:
     add("-c", "--cfg", choices=["job"], help="Print the resolved config and stop.")
     add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's users add it; we always resolve
     return parser
-
-
-def _trial(title: str, get_config: Callable[[], BuildConfig]) -> int:
-    print(f"\n{title}", flush=True)
-    return exit_status(lambda: start_build(get_config()))
-
-
-def _sweep_status(statuses: list[int]) -> int:
-    if failed := [str(number) for number, status in enumerate(statuses) if status != DONE]:
-        print(f"{len(failed)} of {len(statuses)} trials failed: {', '.join(failed)}.", file=sys.stderr)
-    return next((status for status in (OUR_BUG, BAD_INPUT, CHECK_FAILED) if status in statuses), DONE)

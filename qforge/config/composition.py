@@ -21,25 +21,56 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qforge import events
 from qforge.config.config_file import ConfigFile, read_config_file
 from qforge.config.conversion import not_one_of
 from qforge.config.loading import finish
-from qforge.config.overrides import GROUPS, for_hydra, quoted
+from qforge.config.overrides import GROUPS, as_typed, for_hydra, key_of, quoted
 from qforge.config.paths import CONF
-from qforge.config.schema import BuildConfig
+from qforge.config.schema import ACCURACIES, COSTS, BuildConfig
 from qforge.config.tree import nearest_settings
 from qforge.errors import UserError
 
 _HYDRA_INTERNALS = re.compile(
     r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*", re.DOTALL
 )
+_EXTRAS = re.compile(r"Could not find 'hydra/(?:sweeper|launcher)/(optuna|ray|submitit)")
 
-Trial = Callable[[str, Callable[[], BuildConfig]], int]
-"""Runs one trial of a sweep, given its title and a way to get its config. Returns an exit status."""
+
+class ConfigFiles(dict[str, ConfigFile]):
+    """The files of `config=`, under their names in Hydra's group `file`. A trial takes them along."""
+
+    def finish(self, composed: DictConfig, **forced: str) -> BuildConfig:
+        """The checked config of the build that Hydra has composed last."""
+        settings = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        with _as_user_errors():
+            data: Any = OmegaConf.to_container(
+                settings, resolve=True, throw_on_missing=True, enum_to_str=True
+            )
+        hydra = HydraConfig.get()
+        typed = set(map(key_of, hydra.overrides.task))
+        model = data.get("model", {})
+        # A model file displaces a model by name, unless that was typed too.
+        displaces = "input" in typed or model.get("source") == "demo"
+        if data.get("input") and displaces and not typed & {"model", "model.source"}:
+            model["source"] = ""
+        elif model.get("name") and model.get("source") == "demo":
+            raise UserError("model.name needs model=timm or model=torchvision.")
+        if hydra.mode == RunMode.RUN and "eval.objectives" not in typed:
+            data["eval"]["objectives"] = []  # a sweep's file is building one of its trials again
+        return finish(data | forced, self.get(hydra.runtime.choices.get("file", "")))
+
+    def typed_overrides(self) -> list[str]:
+        """That build's overrides, as a person would type them."""
+        return [
+            f"config={self[override.removeprefix('file=')].path}"
+            if override.startswith("file=")
+            else as_typed(override)
+            for override in HydraConfig.get().overrides.task
+        ]
 
 
 class Composer:
@@ -54,13 +85,18 @@ class Composer:
             search_path.prepend("user", f"file://{Path(config_dir).resolve()}", anchor="schema")
         self._loader = ConfigLoaderImpl(search_path)
         self._hydra = Hydra("qforge", self._loader)
-        self._files: dict[str, ConfigFile] = {}
-        self._multirun = multirun or "hydra.mode=MULTIRUN" in arguments
+        self.files = ConfigFiles()
+        names_a_sweep = any(key_of(argument) == "sweep" for argument in arguments)
+        self._multirun = (
+            multirun
+            or "hydra.mode=MULTIRUN" in arguments
+            or (names_a_sweep and "hydra.mode=RUN" not in arguments)
+        )
         groups = [*GROUPS, *(group for group in self._loader.list_groups("") if group != "hydra")]
         typed = [] if file is None else [f"config={quoted(str(file))}"]
         typed += [for_hydra(argument, sweeping=self._multirun, groups=groups) for argument in arguments]
         self._overrides = [self._with_options_ready(override) for override in typed]
-        self._primary = "from_file" if self._files else "config"
+        self._primary = "from_file" if self.files else "config"
         self._master = self._loader.load_configuration(
             self._primary, self._overrides, RunMode.MULTIRUN if self._multirun else RunMode.RUN
         )
@@ -76,46 +112,66 @@ class Composer:
         for override in self._overrides:
             if re.match(r"hydra[./](?!searchpath|mode)", override):
                 events.warn(f"{override} has no effect without -m. One build writes to output_dir.")
+        return self.common_config()
+
+    @property
+    def hydra(self) -> DictConfig:
+        return self._master.hydra
+
+    @property
+    def device(self) -> str:
+        return self._master.quant.device
+
+    def was_typed(self, key: str) -> bool:
+        return key in map(key_of, self._overrides)
+
+    def varied_keys(self) -> set[str]:
+        """Those that a sweep sets for each trial, so that `common_config` lacks their values."""
+        typed = OverridesParser.create(self._loader).parse_overrides(self._overrides)
+        swept = {override.key_or_group for override in typed if override.is_sweep_override()}
+        return swept | {key for key in map(key_of, self._space()) if not self.was_typed(key)}
+
+    def common_config(self) -> BuildConfig:
+        """What a sweep's trials share."""
         HydraConfig.instance().set_config(self._master)
-        with open_dict(self._master):
-            del self._master["hydra"]
-        return self._finish(self._master)
+        return self.files.finish(self._master)
 
-    def sweep(self, trial: Trial) -> list[int]:
-        """Runs `trial` for each combination, through Hydra's sweeper and launcher."""
-        for key, values in (self._master.hydra.sweeper.get("params") or {}).items():
-            self._with_options_ready(f"{key}={values}")
+    def objectives(self) -> list[str]:
+        if "eval.objectives" in self.varied_keys():
+            raise UserError(
+                "eval.objectives is one list for a whole sweep. Write it as [accuracy,latency_ms]."
+            )
+        names = list(self._master.eval.objectives) or ["accuracy"]
+        for name in names:
+            if name not in (*ACCURACIES, *COSTS):
+                raise UserError(f"eval.objectives: {not_one_of(name, [*ACCURACIES, *COSTS])}")
+        if names[0] not in ACCURACIES or names[1:] not in ([], *([cost] for cost in COSTS)):
+            raise UserError(
+                f"eval.objectives takes a kind of accuracy, and then {' or '.join(COSTS)} or nothing."
+            )
+        return names
 
-        def job(composed: DictConfig) -> int:
-            hydra = HydraConfig.get()
-            shown = [override for override in hydra.overrides.task if not override.startswith("file=")]
-            shown += [f"config={file.path}" for file in [self._chosen_file()] if file]
-            title = f"Trial {hydra.job.num}: {' '.join(shown)}"
-            return trial(title, lambda: self._finish(composed, output_dir=hydra.runtime.output_dir))
+    def arguments_for_one_build(self) -> list[str]:
+        """What must go with a trial's overrides to build it alone."""
+        arguments = [] if self._config_dir is None else ["--config-dir", str(self._config_dir)]
+        overlaid = any(self.hydra.runtime.choices.get(group) for group in ("sweep", "experiment"))
+        return [*arguments, "hydra.mode=RUN"] if overlaid else arguments
 
+    def sweep(self, task: Callable[[DictConfig], object], overrides: Sequence[str]) -> None:
+        """Runs `task` for each trial, through Hydra's sweeper and launcher."""
+        for override in self._space():
+            self._with_options_ready(override)
         try:
-            batches = self._hydra.multirun(self._primary, job, self._overrides, with_log_configuration=False)
+            self._hydra.multirun(
+                self._primary, task, [*self._overrides, *overrides], with_log_configuration=False
+            )
+        except ConnectionError:
+            raise  # the launcher's, and no fault of the folder
         except OSError as error:
             raise UserError(f"Cannot write the sweep's folder {error.filename}: {error.strerror}.") from None
-        return [job.return_value for batch in batches or [] for job in batch]
 
-    def _chosen_file(self) -> ConfigFile | None:
-        return self._files.get(HydraConfig.get().runtime.choices.get("file", ""))
-
-    def _finish(self, composed: DictConfig, **forced: str) -> BuildConfig:
-        with _as_user_errors():
-            data: Any = OmegaConf.to_container(
-                composed, resolve=True, throw_on_missing=True, enum_to_str=True
-            )
-        typed = {override.partition("=")[0] for override in self._overrides}
-        model = data.get("model", {})
-        # A model file displaces a model by name, unless that was typed too.
-        displaces = "input" in typed or model.get("source") == "demo"
-        if data.get("input") and displaces and not typed & {"model", "model.source"}:
-            model["source"] = ""
-        elif model.get("name") and model.get("source") == "demo":
-            raise UserError("model.name needs model=timm or model=torchvision.")
-        return finish(data | forced, self._chosen_file())
+    def _space(self) -> list[str]:
+        return [f"{key}={values}" for key, values in (self.hydra.sweeper.get("params") or {}).items()]
 
     def _with_options_ready(self, override: str) -> str:
         """Offers Hydra the config files and timm models that `override` names, as options of a group."""
@@ -148,9 +204,9 @@ class Composer:
     def _offer_file(self, path: str) -> str:
         if not path:
             raise UserError("config= needs the path of a file.")
-        name = f"file{len(self._files)}"
-        self._files[name] = read_config_file(Path(path).expanduser())
-        ConfigStore.instance().store(name, _escaped(self._files[name].settings), "file", package="_global_")
+        name = f"file{len(self.files)}"
+        self.files[name] = read_config_file(Path(path).expanduser())
+        ConfigStore.instance().store(name, _escaped(self.files[name].settings), "file", package="_global_")
         return name
 
 
@@ -205,6 +261,8 @@ def _as_user_errors() -> Iterator[None]:
 def _in_plain_words(error: Exception) -> str:
     parts = (_HYDRA_INTERNALS.sub("", str(part or "")).strip(" .\n") for part in (error, error.__cause__))
     message = ": ".join(filter(None, parts))
+    if extra := _EXTRAS.search(message):
+        return f"This needs Hydra's {extra[1].title()} plug-in: pip install 'qforge[{extra[1]}]'"
     message = re.sub(r"\n\s*full_key: *(\S*)", lambda key: key[1] and f" (at {key[1]})", message)
     unknown = re.search(r"Key '.*' not in .*\(at (\S+\.\S+)\)", message)
     return f"{message}.{nearest_settings(unknown[1]) if unknown else ''}"

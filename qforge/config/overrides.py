@@ -8,9 +8,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from qforge.config.tree import Setting, nearest_settings, walk
 from qforge.errors import UserError
 
-GROUPS = ("model", "quant", "target", "experiment")
+GROUPS = ("model", "quant", "target", "experiment", "sweep")
 _TEXT_KEYS = ("config", "hydra.sweep.dir", "hydra.run.dir")
-_SWEEP_FUNCTION = re.compile(r"(choice|range|glob|sort|shuffle|tag)\(.*\)")
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag)\(.*\)")
 _COMMA_OUTSIDE_INTERPOLATION = re.compile(r",(?![^{]*\})")
 _PLAIN_ITEMS = re.compile(r"""[^][{}'"]+""")
 
@@ -19,10 +19,23 @@ def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def as_typed(override: str) -> str:
+    """Without the quotes that `for_hydra` would put back."""
+    left, _, value = override.partition("=")
+    setting = dict(walk()).get(left)
+    plain = re.fullmatch(r"""'([^'"\\]+)'""", value)
+    is_text = setting and setting.kind is str and not setting.is_list
+    return f"{left}={plain[1]}" if is_text and plain and plain[1] != "null" else override
+
+
 def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
     """Quotes text values, whose `;`, spaces or Chinese Hydra would reject, and refuses unknown keys."""
     left, equals, value = argument.partition("=")
-    key = left.lstrip("+~")
+    key = key_of(argument)
     if left.startswith("~"):
         return argument
     if not equals:

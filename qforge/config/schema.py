@@ -36,6 +36,10 @@ __all__ = [
 DEFAULT = "DEFAULT"
 """As a tensor name: every input or output that has no entry of its own."""
 
+ACCURACIES = ("accuracy", "top1", "metric", "sqnr_db", "cosine")
+COSTS = ("latency_ms", "weight_bytes")
+"""What a sweep may maximise, and what it may minimise beside that."""
+
 _ACTIVATION_TYPES = ("U8", "S8", "U16", "S16", "FP32", "U4", "S4")
 _TENSOR_FORMATS = ("AutoColorSpace", "BGR", "RGB", "GRAY", "RGBA")
 
@@ -291,6 +295,11 @@ class EvalConfig:
         "Share of the samples scored apart, for a search to steer by. The other figures use the rest.",
         minimum=0,
         maximum=0.9,
+    )
+    objectives: list[str] = setting(
+        [],
+        "What a sweep ranks its trials by: a kind of accuracy, then perhaps a cost. If empty, `accuracy`.",
+        choices=(*ACCURACIES, *COSTS),
     )
 
 

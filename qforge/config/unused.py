@@ -29,6 +29,7 @@ def warn_about_unused_settings(config: BuildConfig, earlier: BuildConfig | None 
 
 
 def _idle(config: BuildConfig) -> Iterator[tuple[Sequence[str], str]]:
+    yield ["eval.objectives"], "this is no sweep"
     if not config.quant.precision_analysis:
         yield ["quant.precision_analysis_*", "quant.input_sample_dir"], "quant.precision_analysis is off"
     if config.model_type == ModelType.ONNX:

@@ -8,6 +8,13 @@ from qforge.cli import main
 from qforge.errors import CheckFailed, UserError
 
 
+@pytest.fixture(autouse=True)
+def trials_in_this_process(monkeypatch):
+    """Where the stand-in for the pipeline is. It writes no metrics."""
+    monkeypatch.setattr("qforge.sweep.worker.run", lambda task, environment, cwd: task())
+    monkeypatch.setattr("qforge.cli.sweep.read_metrics", lambda folder: {})
+
+
 def test_one_build_writes_nothing_of_hydras(pipeline, tmp_path):
     assert main(["quant=adaround", "target=ax630c"]) == 0
     (config,) = pipeline.built

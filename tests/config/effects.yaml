@@ -10,6 +10,7 @@ npu_mode: targets/axera/test_npus.py::test_npu_mode_sets_the_cores_or_the_share_
 input_shapes: frontend/test_passes.py::test_input_shapes_override_static_ones
 output_names: analysis/test_detector.py::test_cut_before_the_join
 seed: quant/test_quantize.py::test_the_seed_alone_decides_the_result_and_the_callers_random_state_is_kept
+resume: reuse/test_checkpoints.py::test_a_change_never_resumes
 plugins: quant/test_extending_page.py::test_each_command_builds_the_demo_with_its_plug_in
 model.source: models/test_resolve_model.py::test_a_timm_model_is_exported_once_with_its_own_preprocessing
 model.name: models/test_resolve_model.py::test_a_timm_model_is_exported_once_with_its_own_preprocessing
@@ -22,9 +23,14 @@ calibration.format: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.color: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.fit: data/test_images.py::test_stretch_center_crop_and_letterbox
 calibration.crop_ratio: data/test_images.py::test_center_crop_is_a_resize_of_the_shorter_side_then_a_crop
+calibration.shuffle: data/test_subsets.py::test_with_shuffle_the_seed_chooses_the_calibration_samples
 eval.dataset: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
 eval.size: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
 eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models
+eval.search_share: data/test_subsets.py::test_the_search_share_is_scored_apart
+eval.objectives: sweep/test_session.py::test_a_second_objective_gives_optunas_own_pareto_front
+cache.enabled: reuse/test_cache.py::test_a_warm_build_repeats_no_work_and_gives_the_same_bytes
+cache.size_gb: reuse/test_cache.py::test_the_cache_keeps_to_its_size
 onnx_opt.disable_onnx_optimization: frontend/test_passes.py::test_disable_onnx_optimization_does_only_what_canonical_form_needs
 onnx_opt.enable_onnxsim: frontend/test_passes.py::test_enable_onnxsim_runs_onnxslim
 onnx_opt.model_check: frontend/test_passes.py::test_model_check_refuses_what_we_would_put_up_with

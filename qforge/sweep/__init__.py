@@ -1,0 +1,1 @@
+"""Many builds from one command. Hydra's sweepers choose the trials and its launchers start them."""

@@ -1,0 +1,67 @@
+"""What makes one trial better than another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from qforge.config.schema import COSTS
+from qforge.errors import UserError
+
+_NEEDS = {"top1": "eval.dataset has no labels for a classifier", "metric": "eval.metric gave no number"}
+
+
+def score(metrics: Mapping[str, Any], objectives: Sequence[str]) -> dict[str, float]:
+    """The objectives in a build's metrics, on the search split if it has one."""
+    return _figures(metrics, metrics.get("search", metrics), objectives)
+
+
+def reported(metrics: Mapping[str, Any], objectives: Sequence[str]) -> dict[str, float]:
+    """The same, on the samples that no search sees."""
+    return _figures(metrics, metrics, objectives)
+
+
+def pareto_front(scores: Mapping[int, Mapping[str, float]]) -> list[int]:
+    """The trials that no other beats, the best by the first objective first. Of equals, the earliest."""
+    losses = {
+        number: [value if name in COSTS else -value for name, value in figures.items()]
+        for number, figures in scores.items()
+    }
+    front: list[int] = []
+    for number in sorted(losses, key=lambda number: (losses[number], number)):
+        if not any(all(map(float.__le__, losses[kept], losses[number])) for kept in front):
+            front.append(number)
+    return front
+
+
+def describe(figures: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {value:,.0f}" if name == "weight_bytes" else f"{name} {value:.6g}"
+        for name, value in figures.items()
+    )
+
+
+def _figures(
+    metrics: Mapping[str, Any], split: Mapping[str, Any], objectives: Sequence[str]
+) -> dict[str, float]:
+    """`accuracy` comes back under the name of the figure that stands for it."""
+    known = {
+        "metric": next((scores["quantized"] for scores in split.get("metric", {}).values()), None),
+        "top1": split.get("top1"),
+        "sqnr_db": _of_worst_output(split, "sqnr_db"),
+        "cosine": _of_worst_output(split, "cosine"),
+        "latency_ms": metrics.get("latency_ms"),
+        "weight_bytes": metrics.get("sizes", {}).get("weight_bytes"),
+    }
+    accuracy = next((name for name in ("metric", "top1") if name in split), "sqnr_db")
+    figures = {}
+    for name in (accuracy if objective == "accuracy" else objective for objective in objectives):
+        if (value := known[name]) is None:
+            raise UserError(
+                f"eval.objectives: there is no {name}: {_NEEDS.get(name, 'the build gave none')}."
+            )
+        figures[name] = float(value)
+    return figures
+
+
+def _of_worst_output(split: Mapping[str, Any], figure: str) -> float | None:
+    values = [output.get(figure) for output in split.get("outputs", {}).values()]
+    return None if None in values else min(values, default=None)

@@ -1,0 +1,122 @@
+"""A whole sweep: checking it, handing it to Hydra, and finding what its trials left."""
+
+import fcntl
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from qforge import events
+from qforge.config.composition import Composer
+from qforge.config.schema import COSTS
+from qforge.errors import UserError
+from qforge.sweep import worker
+from qforge.sweep.launchers import Launch, launcher_name, launching
+from qforge.sweep.trial import TRIAL_FILE, Frontend, Trial, TrialRunner, require_search_split
+
+_OPTUNAS_BATCH = 2  # the plug-in's default for n_jobs
+_DECIDE_THE_SPLIT = {"file", "model", "input", "experiment", "eval.dataset", "eval.search_share"}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    trials: dict[Path, Trial]
+    """By their folders, in order."""
+    objectives: list[str]
+
+
+def run_sweep(composer: Composer, frontend: Frontend) -> Sweep:
+    hydra, searches = composer.hydra, composer.hydra.sweeper._target_.endswith("OptunaSweeper")
+    folder, name = Path(hydra.sweep.dir), uuid.uuid4().hex
+    with events.listening(frontend.terminal):
+        objectives = composer.objectives()
+        if searches and not _DECIDE_THE_SPLIT & composer.varied_keys():
+            require_search_split(composer.common_config())
+    batch = _batch_size(composer, searches)
+    with _locked(folder), launching(hydra, composer.device, batch) as launch:
+        searched = objectives if searches else []
+        overrides = launch.overrides + (_for_optuna(composer, objectives, launch, batch) if searches else [])
+        runner = TrialRunner(name, frontend, composer.files, launch.share, searched, launch.workers == 1)
+        try:
+            composer.sweep(runner, overrides)
+        except ValueError:  # how Optuna says that it has no best trial
+            trials = _trials_of(name, folder).values()
+            if not (searches and trials and all(trial.status for trial in trials)):
+                raise
+        except (RuntimeError, ConnectionError) as error:  # a job was cancelled, or there is no cluster
+            if launcher_name(hydra) == "BasicLauncher":
+                raise
+            raise UserError(f"Hydra's {launcher_name(hydra)} stopped: {error}") from None
+        finally:
+            worker.stop()
+        sweep = Sweep(folder, _trials_of(name, folder), objectives)
+    if stale := len(list(folder.rglob(TRIAL_FILE))) - len(sweep.trials):
+        frontend.terminal.warn(f"{folder} also holds {stale} of an earlier sweep's trials.")
+    return sweep
+
+
+def _batch_size(composer: Composer, searches: bool) -> int | None:
+    """How many trials the user told the sweeper to start at once."""
+    sweeper: DictConfig = composer.hydra.sweeper
+    for key in ("n_trials", "n_jobs", "max_batch_size"):
+        if sweeper.get(key) is not None and sweeper[key] < 1:
+            raise UserError(f"hydra.sweeper.{key} must be at least 1, not {sweeper[key]}.")
+    if not searches:
+        return sweeper.get("max_batch_size")
+    chosen = sweeper.n_jobs != _OPTUNAS_BATCH or composer.was_typed("hydra.sweeper.n_jobs")
+    return sweeper.n_jobs if chosen else None
+
+
+def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch: int | None) -> list[str]:
+    for key, reason in {
+        "direction": "eval.objectives decides it",
+        "max_failure_rate": "a failed trial never stops a sweep",
+    }.items():
+        if composer.was_typed(f"hydra.sweeper.{key}"):
+            raise UserError(f"hydra.sweeper.{key} cannot be set: {reason}.")
+    import optuna
+
+    # We say ourselves what failed and what won.
+    optuna.logging.set_verbosity(logging.WARNING)
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
+    directions = ",".join("minimize" if name in COSTS else "maximize" for name in objectives)
+    return [
+        f"hydra.sweeper.direction=[{directions}]",
+        "hydra.sweeper.max_failure_rate=1.0",
+        f"hydra.sweeper.n_jobs={batch or launch.workers or _OPTUNAS_BATCH}",
+    ]
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """A second sweep would write its records over those of the first."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"Cannot write the sweep's folder {folder}: {error.strerror}.") from None
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another run is writing to {folder}. Choose another output_dir.") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _trials_of(sweep: str, folder: Path) -> dict[Path, Trial]:
+    """Optuna's sweeper returns nothing, so the records are read from the disk."""
+    trials = {}
+    for path in folder.rglob(TRIAL_FILE):
+        with suppress(OSError, ValueError, TypeError, RecursionError):  # someone else's file of that name
+            if (trial := Trial.load(path.parent)).sweep == sweep:
+                trials[path.parent] = trial
+    return dict(sorted(trials.items(), key=lambda item: item[1].number))
