@@ -1,0 +1,26 @@
+"""Readies the process for builds. This is for the command line: a library must leave its host as it is."""
+
+import ctypes
+import gc
+import importlib
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def prepare_process() -> None:
+    # Importing torch makes countless objects that live to the end. Searching them for garbage, again
+    # and again and once more at exit, would take seconds.
+    gc.disable()
+    try:
+        importlib.import_module("qforge.pipeline")
+    finally:
+        gc.freeze()
+        gc.enable()
+    if platform.libc_ver()[0] == "glibc":
+        # It would hand each batch's tensors back to the kernel, and fault the next batch's in page by page.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
