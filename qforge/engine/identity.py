@@ -1,11 +1,16 @@
 """All that decides which numbers a network computes, for keys of the cache and of checkpoints."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 
 from qforge.engine.network import Network
 from qforge.engine.ops import kernel_for
 from qforge.frontend.storage import pack_model
+from qforge.reuse.fingerprint import fingerprint
 from qforge.reuse.software import code_of
+
+_models = WeakKeyDictionary[Network, str]()  # a network's model never changes
 
 
 class NetworkIdentity:
@@ -18,7 +23,9 @@ class NetworkIdentity:
     def identity(self) -> object:
         network = self._network
         kernels = code_of([kernel_for(node) for node in network.nodes])
-        return pack_model(network.model), kernels, network.batch_size, _arithmetic(network.device)
+        if network not in _models:
+            _models[network] = fingerprint(pack_model(network.model))
+        return _models[network], kernels, network.batch_size, _arithmetic(network.device)
 
 
 def _arithmetic(device: torch.device) -> object:

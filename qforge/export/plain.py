@@ -1,7 +1,6 @@
 """From our canonical ops to plain ONNX that a vendor's importer reads without guessing."""
 
 from functools import cache
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -39,7 +38,7 @@ def omitted_attributes(node: ir.Node) -> list[ir.Attr]:
     """The attributes that the node leaves to their defaults, with those values."""
     if node.domain != "" or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         return []
-    by_rank = ir.convenience.convert_attributes(_defaults_by_rank(node))
+    by_rank = [ir.AttrInt64s(name, values) for name, values in _defaults_by_rank(node).items()]
     return [a for a in (*_schema_defaults(node.op_type), *by_rank) if a.name not in node.attributes]
 
 
@@ -52,7 +51,7 @@ def _schema_defaults(op_type: str) -> list[ir.Attr]:
     return [ir.serde.deserialize_attribute(default) for default in defaults if default.name]
 
 
-def _defaults_by_rank(node: ir.Node) -> dict[str, Any]:
+def _defaults_by_rank(node: ir.Node) -> dict[str, list[int]]:
     source = input_at(node, 0)
     if source is None or source.shape is None:
         return {}

@@ -1,7 +1,7 @@
 """Calibration methods: each watches the values of one sharing group go by and names their range."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
@@ -12,12 +12,12 @@ from qforge import reuse
 from qforge.config.schema import QuantConfig
 from qforge.errors import UserError, did_you_mean
 from qforge.quant.plan import Grid, IntType
-from qforge.reuse.store import Store
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
 _CACHED_ELEMENTS = 1 << 19
 _BEYOND_BINS = 2.0**100
+_GATHERING = ("__init__", "observe", "update")
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -136,32 +136,31 @@ class HistogramObserver(Observer):
 
 
 class SharedObservations:
-    """Lets one pass over `inputs` serve every method that gathers the same things, and min/max always."""
+    """What observers gathered in earlier builds. One histogram serves every method, and min/max too."""
 
-    def __init__(self, method: type[Observer], settings: QuantConfig, *inputs: object) -> None:
-        has_bins = issubclass(method, HistogramObserver)
-        ours = HistogramObserver if has_bins else Observer
-        # What a plug-in gathers for itself, we cannot store.
-        is_known = all(
-            getattr(method, name) is getattr(ours, name) for name in ("__init__", "observe", "update")
-        )
-        self._cache = reuse.cache() if is_known else Store()
-        self._extremes_key = self._key = self._cache.key("observations", inputs)
-        if has_bins:
-            self._key = self._cache.key(self._extremes_key, settings.observer.bins)
+    def __init__(self, *inputs: object) -> None:
+        """`inputs` is all that decides the values of the tensors."""
+        self._cache = reuse.cache()
+        self._inputs = self._cache.key("observations", inputs)
 
-    def load_into(self, observers: Iterable[Observer]) -> bool:
-        if not (entry := self._cache.load(self._key)):
-            return False
-        for number, (observer, names) in enumerate(zip(observers, entry.data, strict=True)):
-            observer._adopt({name: entry.arrays[f"{number}/{name}"] for name in names})
-        return True
+    def fill(self, observer: Observer, tensors: list[str]) -> bool:
+        """False if it has to see the samples itself."""
+        if (keys := self._keys(observer, tensors)) and (entry := self._cache.load(keys[0])):
+            observer._adopt(entry.arrays)
+            return True
+        return False
 
-    def save(self, observers: Iterable[Observer]) -> None:
-        gathered = [observer._gathered() for observer in observers]
-        arrays = {f"{number}/{name}": each[name] for number, each in enumerate(gathered) for name in each}
-        for key in {self._key, self._extremes_key}:
-            self._cache.save(key, reuse.Entry([list(each) for each in gathered], arrays))
+    def keep(self, observer: Observer, tensors: list[str]) -> None:
+        for key in self._keys(observer, tensors):
+            self._cache.save(key, reuse.Entry(arrays=observer._gathered()))
+
+    def _keys(self, observer: Observer, tensors: list[str]) -> list[str]:
+        """Its own first. None for a plug-in that gathers something else, which we cannot store."""
+        ours = HistogramObserver if isinstance(observer, HistogramObserver) else Observer
+        if any(getattr(type(observer), name) is not getattr(ours, name) for name in _GATHERING):
+            return []
+        bins = [observer.settings.observer.bins] if ours is HistogramObserver else []
+        return [self._cache.key(self._inputs, tensors, count) for count in (*bins, None)]
 
 
 @register_observer("Percentile")

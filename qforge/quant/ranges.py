@@ -56,14 +56,13 @@ def _observe(
     observers = {
         group: (Observer if group in unclipped else method)(settings) for group in annotation.sources
     }
-    watched = [
-        ([*map(name_of, sources)], group in unclipped) for group, sources in annotation.sources.items()
-    ]
+    tensors = {group: [*map(name_of, sources)] for group, sources in annotation.sources.items()}
     depth = settings.observer.softmax_depth
-    shared = SharedObservations(method, settings, NetworkIdentity(network), samples, watched, depth)
-    if not shared.load_into(observers.values()):
-        _show(network, annotation, samples, observers, depth)
-        shared.save(observers.values())
+    shared = SharedObservations(NetworkIdentity(network), samples, depth)
+    if unseen := {group: each for group, each in observers.items() if not shared.fill(each, tensors[group])}:
+        _show(network, annotation, samples, unseen, depth)
+        for group, observer in unseen.items():
+            shared.keep(observer, tensors[group])
     return observers
 
 
@@ -72,9 +71,9 @@ def _show(
     network: Network, annotation: Annotation, samples: Samples, observers: dict[str, Observer], depth: float
 ) -> None:
     watching = defaultdict(list)
-    for group, sources in annotation.sources.items():
-        for value in sources:
-            watching[name_of(value)].append((value, observers[group]))
+    for group, observer in observers.items():
+        for value in annotation.sources[group]:
+            watching[name_of(value)].append((value, observer))
 
     def see(name: str, tensor: Tensor) -> None:
         for value, observer in watching.get(name, ()):
