@@ -1,8 +1,9 @@
 """Samples streamed from archives, as often as they are asked for."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import chain, cycle, groupby, islice
 from typing import Protocol, TypeVar
@@ -14,6 +15,7 @@ from qforge.data.archive import Archive
 from qforge.data.arrays import Shape
 from qforge.errors import UserError
 from qforge.graph import Sample, TensorSpec
+from qforge.reuse.fingerprint import fingerprint
 
 T = TypeVar("T")
 
@@ -34,10 +36,21 @@ class Source:
     archive: Archive
     members: Sequence[str]
     decoder: Decoder
+    _digests: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def identity(self) -> object:
+        """Known once every member has been read."""
+        return self.decoder, [(name, self._digests[name]) for name in self.members]
+
+    def at(self, places: Sequence[int]) -> "Source":
+        return replace(self, members=[self.members[place] for place in places])
 
     def each(self, action: Callable[[str, bytes], T]) -> Iterator[T]:
         for name, data in zip(self.members, self.archive.read(self.members), strict=True):
             try:
+                if self._digests.setdefault(name, digest := fingerprint(data)) != digest:
+                    raise UserError("it has changed since the build began.")
                 result = action(name, data)
             except UserError as error:
                 raise UserError(f"Cannot use {self.archive.describe(name)}: {error}") from error
@@ -83,8 +96,12 @@ class SampleSet:
         self._extents = self._check_members(streaming)
         first = self._extents[0]
         self.members_per_sample = first.count if first.holds is _Holds.ROW else 1
-        if labels is not None:
-            self._drop_partial_batch(labels)
+        self._drop_partial_batch()
+
+    @property
+    def identity(self) -> object:
+        """What the samples are made from, which is quicker to hash than they are."""
+        return self._sources, self._inputs, self._extents
 
     def __len__(self) -> int:
         if self.members_per_sample > 1:
@@ -106,7 +123,22 @@ class SampleSet:
             steps = (self._steps(member, extent) for member, extent in run)
             yield from steps if holds is _Holds.SEQUENCE else [list(chain.from_iterable(steps))]
 
-    def _drop_partial_batch(self, labels: list[int]) -> None:
+    def subset(self, places: Sequence[int]) -> "SampleSet":
+        """Of the members at these places."""
+        part = copy.copy(self)
+        part._keep(places)
+        part._drop_partial_batch()
+        return part
+
+    def _keep(self, places: Sequence[int]) -> None:
+        self.names = [self.names[place] for place in places]
+        self.labels = self.labels and [self.labels[place] for place in places]
+        self._extents = [self._extents[place] for place in places]
+        self._sources = [source.at(places) for source in self._sources]
+
+    def _drop_partial_batch(self) -> None:
+        if self.labels is None:
+            return
         count, size = len(self.names), self.members_per_sample
         kept = count - count % size
         if not kept:
@@ -115,8 +147,7 @@ class SampleSet:
             )
         if kept < count:
             events.warn(f"Evaluating {kept} of {count} samples, to fill the model's batches of {size}.")
-            self.names, self.labels = self.names[:kept], labels[:kept]
-            self._sources = [replace(source, members=source.members[:kept]) for source in self._sources]
+            self._keep(range(kept))
 
     def _members(self) -> Iterator[Sample]:
         for parts in zip(*(source.each(source.decoder.decode) for source in self._sources), strict=True):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qforge import reuse
 from qforge.config.schema import QuantConfig
 from qforge.errors import UserError, did_you_mean
 from qforge.quant.plan import Grid, IntType
@@ -16,6 +17,7 @@ _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale 
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
 _CACHED_ELEMENTS = 1 << 19
 _BEYOND_BINS = 2.0**100
+_GATHERING = ("__init__", "observe", "update")
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -48,6 +50,15 @@ class Observer:
 
     def update(self, values: Tensor) -> None:
         """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
+
+    def _gathered(self) -> dict[str, np.ndarray]:
+        """All that `observe` has left here, for `_adopt`."""
+        glimpses = torch.cat([torch.zeros(0), *(glimpse.cpu() for glimpse in self._glimpses)])
+        return {"ends": np.array([self.low, self.high]), "glimpses": glimpses.numpy()}
+
+    def _adopt(self, gathered: dict[str, np.ndarray]) -> None:
+        self.low, self.high = gathered["ends"].tolist()
+        self._glimpses = [torch.tensor(gathered["glimpses"])]
 
     def range(self, dtype: IntType) -> tuple[float, float]:
         """One step wider if the values fall halfway between codes, as pixels scaled to ±1 all do.
@@ -104,6 +115,13 @@ class HistogramObserver(Observer):
             bins = (part * (self._bins / self._reach)).floor_().add_(self._bins).int()
             self._counts += torch.bincount(bins, minlength=2 * self._bins)
 
+    def _gathered(self) -> dict[str, np.ndarray]:
+        return super()._gathered() | {"reach": np.array(self._reach), "counts": self._counts.cpu().numpy()}
+
+    def _adopt(self, gathered: dict[str, np.ndarray]) -> None:
+        super()._adopt(gathered)
+        self._reach, self._counts = gathered["reach"].item(), torch.tensor(gathered["counts"])
+
     def range(self, dtype: IntType) -> tuple[float, float]:
         finer_than_bins = 2**dtype.bits > self._bins // 2
         if finer_than_bins or not 0 < max(-self.low, self.high) <= _BEYOND_BINS:
@@ -115,6 +133,34 @@ class HistogramObserver(Observer):
 
     def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
         raise NotImplementedError
+
+
+class SharedObservations:
+    """What observers gathered in earlier builds. One histogram serves every method, and min/max too."""
+
+    def __init__(self, *inputs: object) -> None:
+        """`inputs` is all that decides the values of the tensors."""
+        self._cache = reuse.cache()
+        self._inputs = self._cache.key("observations", inputs)
+
+    def fill(self, observer: Observer, tensors: list[str]) -> bool:
+        """False if it has to see the samples itself."""
+        if (keys := self._keys(observer, tensors)) and (entry := self._cache.load(keys[0])):
+            observer._adopt(entry.arrays)
+            return True
+        return False
+
+    def keep(self, observer: Observer, tensors: list[str]) -> None:
+        for key in self._keys(observer, tensors):
+            self._cache.save(key, reuse.Entry(arrays=observer._gathered()))
+
+    def _keys(self, observer: Observer, tensors: list[str]) -> list[str]:
+        """Its own first. None for a plug-in that gathers something else, which we cannot store."""
+        ours = HistogramObserver if isinstance(observer, HistogramObserver) else Observer
+        if any(getattr(type(observer), name) is not getattr(ours, name) for name in _GATHERING):
+            return []
+        bins = [observer.settings.observer.bins] if ours is HistogramObserver else []
+        return [self._cache.key(self._inputs, tensors, count) for count in (*bins, None)]
 
 
 @register_observer("Percentile")
