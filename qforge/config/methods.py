@@ -11,7 +11,7 @@ class ObserverSettings:
     percentile: float = setting(
         99.999, "Percentile: the share of values kept, in %.", minimum=50, maximum=100
     )
-    error_power: float = setting(2.4, "MSE: the power of the error that is minimised.", minimum=1, maximum=8)
+    error_power: float = setting(2.0, "MSE: the power of the error that is minimised.", minimum=1, maximum=8)
     candidates: int = setting(100, "MSE and KL: ranges tried for each end.", minimum=2, maximum=1000)
     bins: int = setting(8192, "Histogram bins on each side of zero.", choices=[2**n for n in range(8, 17)])
     softmax_depth: float = setting(
@@ -29,6 +29,18 @@ class EqualizationSettings:
 
 
 @dataclass
+class CropSettings:
+    fill_to: int = setting(
+        0, "With fewer samples, each colour image adds crops of itself until there are this many.", minimum=0
+    )
+    smallest: float = setting(
+        0.45, "The least share of each side that a crop keeps.", minimum=0.05, maximum=1
+    )
+    largest: float = setting(0.85, "The greatest.", minimum=0.05, maximum=1)
+    mirror: bool = setting(True, "Flip every other crop from left to right.")
+
+
+@dataclass
 class SolverSettings:
     columns: int = setting(20000, "Input patches sampled for a layer's statistics.", minimum=1)
     min_columns_per_input: int = setting(8, "Wide layers get at least this many for each input.", minimum=1)
@@ -37,7 +49,7 @@ class SolverSettings:
     )
     max_inputs: int = setting(8192, "A wider layer is solved in independent slices of this size.", minimum=1)
     damping: float = setting(0.01, "Pull towards the float weights, in mean input variances.", minimum=1e-6)
-    scarcity_damping: float = setting(0.3, "Added damping when inputs outnumber patches.", minimum=0)
+    scarcity_damping: float = setting(1.0, "Added damping when inputs outnumber patches.", minimum=0)
     shrinkage: float = setting(
         1.0, "How far sampling noise is discounted when undoing earlier layers' errors.", minimum=0
     )
@@ -56,6 +68,8 @@ class SolverSettings:
     error_power: float = setting(2.4, "Wider layers judge a scale by this power of the error.", minimum=1)
     descent_sweeps: int = setting(2, "Passes of coordinate descent after rounding.", minimum=0)
     search_bits: int = setting(7, "Wider layers with more bits than this skip search and descent.", minimum=0)
+    quick_inputs: int = setting(1280, "With that many bits, `max_inputs` is at most this.", minimum=1)
+    quick_columns: int = setting(8000, "With that many bits, the most patches sampled.", minimum=1)
     pooled_weight: float = setting(
         5.0, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
     )
@@ -102,6 +116,11 @@ class FinetuneSettings:
         20.0, "Slows the weights of a layer that has few patches for each of its inputs.", minimum=0
     )
     pooled_weight: float = setting(5.0, "Extra weight on the error of each sample's mean.", minimum=0)
+    step_positions: int = setting(
+        0,
+        "A step takes fewer samples if the block's output would have more positions; 0 is no limit.",
+        minimum=0,
+    )
     drop_probability: float = setting(
         0.5, "QDrop: chance that an activation stays float.", minimum=0, maximum=1
     )
@@ -144,6 +163,7 @@ class MethodSettings:
     auto: AutoSettings = setting(AutoSettings(), "The goal of `quant=auto`.")
     observer: ObserverSettings = setting(ObserverSettings(), "Constants of the calibration methods.")
     equalization: EqualizationSettings = setting(EqualizationSettings(), "Constants of the equalisers.")
+    crops: CropSettings = setting(CropSettings(), "More samples for the solver and the learned methods.")
     solver: SolverSettings = setting(SolverSettings(), "Constants of the closed-form solver.")
     easy_quant: EasyQuantSettings = setting(EasyQuantSettings(), "Constants of EasyQuant.")
     finetune: FinetuneSettings = setting(FinetuneSettings(), "Constants of the learned methods.")

@@ -66,6 +66,11 @@ class Watch(Hooks):
 FLOAT = Hooks()
 
 
+def in_conv_order(weight: Tensor) -> Tensor:
+    """Activations are channels-last; a weight that is not gets converted on every call."""
+    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
+
+
 class Network:
     def __init__(self, model: ir.Model, device: torch.device) -> None:
         self.model = model
@@ -77,12 +82,20 @@ class Network:
             for value in (*model.graph.inputs, *(out for node in self.nodes for out in node.outputs))
             if value.name
         }
-        largest = max(math.prod(shape_of(value)) for value in self.activations.values())
-        self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_ELEMENTS[device.type] // max(largest, 1)))
+        self._sizes = {name: max(math.prod(shape_of(value)), 1) for name, value in self.activations.items()}
+        self._largest = max(self._sizes.values())
+        self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_ELEMENTS[device.type] // self._largest))
         self._kernels = {node: kernel_for(node) for node in self.nodes}
         self._layers = {node for node in self.nodes if has_weights(node)}
+        self._weights = {name_of(node.inputs[1]) for node in self._layers}
         self._constants: Tensors = {}
         self._not_mappable: set[ir.Node] = set()
+
+    def batch_size_for(self, tensors: Iterable[str]) -> int:
+        """Larger for a stretch of small tensors, where a small batch would spend its time reading weights."""
+        return min(
+            _LARGEST_BATCH, self.batch_size * self._largest // max(map(self._sizes.__getitem__, tensors))
+        )
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[Tensors]:
         remaining = iter(samples)
@@ -125,7 +138,9 @@ class Network:
         if name not in self._constants:
             with warnings.catch_warnings(action="ignore"):  # read-only arrays are shared, never written
                 tensor = torch.from_numpy(np.asarray(constant_of(value)))
-            self._constants[name] = tensor.to(self.device)
+            self._constants[name] = (in_conv_order(tensor) if name in self._weights else tensor).to(
+                self.device
+            )
         return self._constants[name]
 
     def layer_parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:

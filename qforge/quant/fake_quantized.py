@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from qforge.engine.fake_quant import round_to_grid
-from qforge.engine.network import Hooks, Network
+from qforge.engine.network import Hooks, Network, in_conv_order
 from qforge.graph import name_of
 from qforge.quant.op_rules import MOVES_DATA
 from qforge.quant.plan import LARGEST_HALF, Edge, LayerWeights, QuantPlan
@@ -59,8 +59,3 @@ def through_half(tensor: Tensor) -> Tensor:
     inside = tensor.clamp(-LARGEST_HALF, LARGEST_HALF)
     rounded = inside.detach().half().float()
     return inside + (rounded - inside.detach()) if inside.requires_grad else rounded
-
-
-def in_conv_order(weight: Tensor) -> Tensor:
-    """Activations are channels-last; a weight that is not gets converted on every call."""
-    return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight

@@ -13,13 +13,13 @@ from qforge.errors import UserError
 from qforge.graph import Samples, attribute, name_of, npu_outputs
 from qforge.quant.annotate import Annotation
 from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
-from qforge.quant.op_rules import BOUNDED, sole_reader
+from qforge.quant.op_rules import BOUNDED, CLAMPS, sole_reader
 
 _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
 
 
 def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
-    """Groups that keep their min/max range under any method: ends, constants, probabilities, logits."""
+    """Groups that keep min/max under any method: ends, constants, probabilities, logits, pooled maps."""
     groups = {annotation.plan.tensors.get(name_of(end), "") for end in (*graph.inputs, *npu_outputs(graph))}
     for group, sources in annotation.sources.items():
         for value in sources:
@@ -28,9 +28,19 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
                 value.const_value is not None
                 or (producer and producer.op_type in BOUNDED)
                 or _softmax_of(value)
+                or _is_averaged(value)
             ):
                 groups.add(group)
     return groups - {""}
+
+
+def _is_averaged(value: ir.Value) -> bool:
+    """Whether all of it goes into a global mean, which averages rounding out, but not clipping."""
+    while reader := sole_reader(value):
+        if reader.op_type not in CLAMPS | {"Add"}:
+            return reader.op_type in ("GlobalAveragePool", "ReduceMean")
+        value = reader.outputs[0]
+    return False
 
 
 def calibrate_ranges(

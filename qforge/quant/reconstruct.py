@@ -12,10 +12,11 @@ from qforge.config.schema import QuantConfig
 from qforge.engine.cache import Storage
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
-from qforge.graph import Samples, name_of
+from qforge.graph import Samples, input_specs, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.blocks import Block, find_blocks
 from qforge.quant.checkpoint import Checkpoint
+from qforge.quant.crops import WithCrops
 from qforge.quant.layerwise.easy_quant import EasyQuantWeights
 from qforge.quant.layerwise.fit import LayerFitter
 from qforge.quant.layerwise.method import BiasCorrection, LayerMethod, method_class
@@ -61,10 +62,11 @@ class Reconstruction:
         if not (blocks and (self._methods or self._recipes)):
             return
         storage = Storage(network.device, int(settings.memory_budget_gb * 1e9 / 2), work_folder)
-        self._streams = Streams(network, self._annotation.plan, storage, len(samples))
+        views = WithCrops(samples, input_specs(network.model), settings.crops, self._seed)
+        self._streams = Streams(network, self._annotation.plan, storage, len(views))
         # The solver must not see the samples that judge what is learned: it would look too good on them.
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
-        self._training = len(samples) - held_out * bool(self._recipes)
+        self._training = (len(samples) - held_out * bool(self._recipes)) * views.views
         self._fitter = LayerFitter(self._streams, self._methods, settings, self._seed, self._training)
 
         if not self._recipes:  # nothing looks back, so the streams need not wait at a block's start
@@ -74,7 +76,7 @@ class Reconstruction:
         if checkpoint.finished:
             events.note(f"Resuming: {checkpoint.finished} of {len(blocks)} blocks are in the checkpoint.")
         if checkpoint.finished < len(blocks):
-            self._walk(blocks, samples, checkpoint)
+            self._walk(blocks, views, checkpoint)
         else:
             for number in range(len(blocks)):
                 checkpoint.restore(number)

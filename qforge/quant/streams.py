@@ -39,9 +39,11 @@ class Streams:
         self.samples = samples
         self.fake_quantized = FakeQuantized(network, plan)
 
-    def batches(self, start: int = 0, stop: int | None = None) -> Iterator[slice]:
-        size, stop = self.network.batch_size, self.samples if stop is None else stop
-        return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+    def batches(self, block: Block | None = None, start: int = 0) -> Iterator[slice]:
+        """For `block`, or for the whole network."""
+        network = self.network
+        size = network.batch_size_for([*block.inputs, *block.written]) if block else network.batch_size
+        return (slice(first, min(first + size, self.samples)) for first in range(start, self.samples, size))
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """When the device is full the caches leave it first, as a smaller batch does not help the solver."""
@@ -78,7 +80,7 @@ class Streams:
     ) -> Stream:
         after = {name: cache for name, cache in stream.items() if name in block.needed_later}
         outputs = block.outputs
-        for rows in self.batches():
+        for rows in self.batches(block):
             results = run(rows)
             size = rows.stop - rows.start  # a block that reads only constants gives a single row
             self._store(

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qforge.config.methods import SolverSettings
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Tensors
 from qforge.graph import name_of, shape_of
@@ -14,7 +15,7 @@ from qforge.quant.blocks import Block
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.layerwise.statistics import Accumulator, Statistics
-from qforge.quant.op_rules import sole_reader
+from qforge.quant.op_rules import ACTIVATIONS, sole_reader
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Stream, Streams
 from qforge.quant.weights import least_scale, settle_bias, snap_scale
@@ -38,11 +39,11 @@ class LayerFitter:
         """Fits the layer that starts `piece`. Returns the float stream after it, and the ideal weights."""
         node, plan, network = piece.nodes[0], self._streams.plan, self._streams.network
         layer = plan.weights[name_of(node)]
-        matrix = LayerMatrix(node, self._settings.solver.max_inputs)
+        matrix, columns = _effort(node, layer.dtype.bits, self._settings.solver)
         weight, bias = network.layer_parameters(node)
         weight = matrix.from_weight(weight)
         with seeded(self._seed, piece.name):
-            after, statistics = self._gather(piece, cut, matrix, Accumulator(matrix, weight, bias))
+            after, statistics = self._gather(piece, cut, matrix, columns, Accumulator(matrix, weight, bias))
 
         least = least_scale(node, layer, plan, self._settings)
         codes, scale, zero_point, least_scales = (
@@ -55,7 +56,17 @@ class LayerFitter:
                 return scales
             return scales.new_tensor(snap_scale(node, scales.cpu().numpy(), plan))
 
-        problem = LayerProblem(piece.name, layer.dtype, matrix, weight, bias, least_scales, statistics, snap)
+        problem = LayerProblem(
+            piece.name,
+            layer.dtype,
+            matrix,
+            weight,
+            bias,
+            least_scales,
+            statistics,
+            snap,
+            _feeds_activation(node),
+        )
         steps = matrix.from_weight(codes) - problem.spread(zero_point)[..., None]
         rounding = Rounding(steps, scale, zero_point, bias, ideal=weight)
         for method in self._methods:
@@ -74,15 +85,11 @@ class LayerFitter:
         return after, matrix.to_weight(rounding.ideal)
 
     def _gather(
-        self, piece: Block, cut: Cut, matrix: LayerMatrix, accumulator: Accumulator
+        self, piece: Block, cut: Cut, matrix: LayerMatrix, columns: int, accumulator: Accumulator
     ) -> tuple[Stream, Statistics]:
         node, streams, constants = piece.nodes[0], self._streams, self._settings.solver
         source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
         shortcut = _shortcut(node, cut) if constants.correct_shortcut else None
-        columns = max(
-            constants.min_columns_per_input * matrix.width,
-            min(constants.columns, constants.max_columns_per_input * matrix.width),
-        )
         drawn = draw_positions(matrix.positions * self._training, columns, streams.network.device)
         halves = drawn.tensor_split(2)
         chunk = math.ceil(_CHUNK_ELEMENTS[drawn.device.type] / (matrix.groups * matrix.inputs))
@@ -106,6 +113,25 @@ class LayerFitter:
         return streams.advance_float(piece, cut.float, run), accumulator.finish(
             constants.pooled_weight * (matrix.positions > 1)
         )
+
+
+def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerMatrix, int]:
+    """How the layer is sliced, and the patches to sample. Fine weights lose nothing to rough statistics."""
+    quick = bits > constants.search_bits
+    matrix = LayerMatrix(
+        node, min(constants.max_inputs, constants.quick_inputs) if quick else constants.max_inputs
+    )
+    columns = max(
+        constants.min_columns_per_input * matrix.width,
+        min(constants.columns, constants.max_columns_per_input * matrix.width),
+    )
+    return matrix, min(columns, constants.quick_columns) if quick else columns
+
+
+def _feeds_activation(node: ir.Node) -> bool:
+    readers = [*node.successors()]
+    readers += [after for reader in readers if reader.op_type == "Add" for after in reader.successors()]
+    return any(reader.op_type in ACTIVATIONS for reader in readers)
 
 
 def _shortcut(node: ir.Node, cut: Cut) -> str | None:

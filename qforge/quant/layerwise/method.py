@@ -41,6 +41,8 @@ class LayerProblem:
     statistics: Statistics
     snap: Callable[[Tensor], Tensor] = torch.clone
     """The nearest scales, at or above the given ones, that the hardware has."""
+    feeds_activation: bool = True
+    """Whether a Relu or the like comes next, perhaps after a residual sum."""
 
     def adopt(self, fitted: Tensor, current: Tensor) -> Tensor:
         """As `towards`, but only where the fit gave a finite scale at which the bias still fits."""

@@ -52,8 +52,9 @@ class Solver(LayerMethod):
             steps = descend(steps, target / problem.spread(scale)[:, None], hessian, *bounds)
             scale = _refit(problem, steps, target, hessian, scale)
         steps, ideal = restored(steps), restored(target / problem.spread(scale)[:, None])
-        slope = _attenuation(problem, steps * problem.spread(scale)[..., None])
-        scale = problem.towards(scale * slope**-constants.restore_gain, scale)
+        if problem.feeds_activation and constants.restore_gain:
+            slope = _attenuation(problem, steps * problem.spread(scale)[..., None])
+            scale = problem.towards(scale * slope**-constants.restore_gain, scale)
         ideal = ideal * problem.spread(scale)[..., None]
         return problem.with_corrected_bias(Rounding(steps, scale, zero_point, current.bias, ideal))
 

@@ -82,6 +82,8 @@ class BlockLearner:
 
     def _train_within_memory(self, recipe: Recipe) -> QuantPlan | None:
         batch_size = min(self._settings.finetune_batch_size, self._training)
+        if limit := self._settings.finetune.step_positions:
+            batch_size = min(batch_size, math.ceil(limit / self._objective.positions))
         while True:
             try:
                 with seeded(self._seed, f"{recipe.name}/{self._task.block.name}"):
@@ -116,7 +118,7 @@ class BlockLearner:
                 loss = training.losses[numbers].mean().item()
                 events.scalar(f"{tag}/reconstruction", loss, number + 1)
                 if recipe.weights is RoundingLayer:
-                    events.scalar(f"{tag}/undecided", _undecided_share(training.model), number + 1)
+                    _report_roundings(training.model, tag, number + 1)
                 if not math.isfinite(loss):
                     break
         return self._hardened(training.model)
@@ -171,7 +173,7 @@ class BlockLearner:
             lambda: sum(
                 self._objective(self._run(hooks, rows), load(self._task.targets, self._outputs, rows)).item()
                 * (rows.stop - rows.start)
-                for rows in self._streams.batches(first_row)
+                for rows in self._streams.batches(self._task.block, first_row)
             )
         )
 
@@ -207,6 +209,9 @@ def _shuffled_batches(samples: int, batch_size: int) -> Tensor:
     return torch.randperm(samples)[: samples - samples % batch_size].view(-1, batch_size)
 
 
-def _undecided_share(model: BlockModel) -> float:
+@torch.no_grad()
+def _report_roundings(model: BlockModel, tag: str, step: int) -> None:
     layers = [layer for layer in model.layers.values() if isinstance(layer, RoundingLayer)]
-    return float(sum(layer.undecided() for layer in layers)) / sum(layer.latent.numel() for layer in layers)
+    weights = sum(layer.latent.numel() for layer in layers)
+    events.scalar(f"{tag}/regularizer", float(sum(layer.penalty(model.annealing) for layer in layers)), step)
+    events.scalar(f"{tag}/undecided", float(sum(layer.undecided() for layer in layers)) / weights, step)

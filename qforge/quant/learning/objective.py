@@ -1,12 +1,13 @@
 """What a block is trained to make small, and is then judged by."""
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from qforge.engine.network import Network, Tensors
-from qforge.graph import channel_axis, has_weights
+from qforge.graph import channel_axis, has_weights, shape_of
 
 
 def channel_dimension(network: Network, name: str) -> int:
@@ -27,6 +28,12 @@ class Objective:
         self._channels = {name: channel_dimension(network, name) for name in outputs}
         self._gains = {name: weights.sqrt() for name, weights in importance.items() if name in self._channels}
         self._pooled_weight = pooled_weight
+        shapes = {name: (1, *shape_of(network.activations[name])) for name in self._channels}
+        self.positions = max(
+            (math.prod(shapes[name]) // shapes[name][axis] for name, axis in self._channels.items()),
+            default=1,
+        )
+        """In one sample of the largest output."""
 
     def __call__(self, outputs: Tensors, targets: Tensors) -> Tensor:
         errors = {name: outputs[name] - target for name, target in targets.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qforge.engine.fake_quant import OVERSHOOT, STRETCH, Arithmetic, LearnedQuantize, SoftRound, round_through
-from qforge.quant.fake_quantized import in_conv_order
+from qforge.engine.network import in_conv_order
 from qforge.quant.plan import Grid, LayerWeights
 
 _SHORT_OF_A_TIE = 0.49  # nearer, and FP32 makes a tie of it at 16 bits
@@ -88,6 +88,11 @@ class RoundingLayer(LearnedLayer):
 
     def whole_steps(self) -> Tensor:
         return self._floor + (self.latent >= 0)
+
+    def penalty(self, annealing: Annealing) -> Tensor:
+        """The regulariser, in the loss's units. Training needs only its gradient."""
+        each = 1 - (2 * Arithmetic().soft_round(self.latent) - 1).abs() ** annealing.beta
+        return annealing.strength * (each if self.stiffness is None else each * self.stiffness).sum()
 
     def undecided(self) -> Tensor:
         """How many roundings are neither 0 nor 1 yet."""
