@@ -1,5 +1,6 @@
 """The look inside the network that every build gets: one cheap walk, float and quantized side by side."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,16 +13,19 @@ from qforge import events
 from qforge.analysis.distribution import Draw
 from qforge.analysis.layers import Layer, LayerError, find_layers, run_alone
 from qforge.engine.network import Network
-from qforge.graph import Sample, name_of
+from qforge.graph import Sample, name_of, shape_of
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.plan import QuantPlan
 
 OWN_ERROR_SAMPLES = 1
 DRAWN_PER_SAMPLE = 2048
+_LARGE_MODEL = 1_000_000  # values computed for one sample
+_SAMPLES_OF_A_LARGE_MODEL = 2
 
 
 @dataclass(frozen=True)
 class Survey:
+    samples: int
     accumulated: list[LayerError]
     """With all earlier errors in it."""
     own: list[LayerError]
@@ -40,7 +44,9 @@ class _Versions(NamedTuple):
 @torch.no_grad()
 def survey_layers(network: Network, plan: QuantPlan, samples: Sequence[Sample]) -> Survey:
     if not samples:
-        return Survey([], [], {})
+        return Survey(0, [], [], {})
+    if sum(math.prod(shape_of(value)) for value in network.activations.values()) > _LARGE_MODEL:
+        samples = samples[:_SAMPLES_OF_A_LARGE_MODEL]
     layers, hooks = find_layers(network.nodes, plan), FakeQuantized(network, plan)
     accumulated, own = (
         {name_of(value): LayerError(layer, value) for layer in layers for value in layer.outputs}
@@ -60,7 +66,7 @@ def survey_layers(network: Network, plan: QuantPlan, samples: Sequence[Sample]) 
                 if values.dtype.kind == "f" and (draw := Draw.of(values, DRAWN_PER_SAMPLE)):
                     draws[name] = draws[name] + draw if name in draws else draw
             advance(1)
-    return Survey(list(accumulated.values()), list(own.values()), draws)
+    return Survey(len(samples), list(accumulated.values()), list(own.values()), draws)
 
 
 def _walk(

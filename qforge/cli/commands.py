@@ -10,6 +10,7 @@ from qforge.cli.compare import compare
 from qforge.cli.flags import Parser, parse_setting_flags
 from qforge.cli.inspect import inspect
 from qforge.cli.operators import op
+from qforge.cli.startup import prepare_process
 from qforge.cli.terminal import Terminal
 from qforge.config.loading import load_with_flags
 from qforge.config.schema import BuildConfig, HardwareType, PrecisionAnalysisMode
@@ -20,6 +21,7 @@ from qforge.errors import UserError
 def start_build(config: BuildConfig) -> None:
     if not config.input and not config.model.source:
         raise UserError("No model is given. Set `input` in the config file or on the command line.")
+    prepare_process()
     from qforge import pipeline
 
     pipeline.build(config)
@@ -44,7 +46,8 @@ def check(arguments: list[str]) -> None:
         config = load_with_flags(file, flags, find_files=with_model)
         if not with_model:
             validate(config)
-            events.note(f"{file} is valid. Add --input MODEL to check it against the model.")
+            source = "The config on standard input" if file == "-" else file
+            events.note(f"{source} is valid. Add --input MODEL to check it against the model.")
             return
     from qforge import pipeline
 

@@ -9,7 +9,7 @@ import yaml
 from qforge import events
 from qforge.analysis.distribution import Distribution
 from qforge.graph import name_of
-from qforge.report.figures import figures_of, settings_of
+from qforge.report.figures import describe, figures_of, settings_of
 from qforge.report.layer_tables import text_table
 from qforge.report.layer_view import LayerView, Row
 
@@ -27,7 +27,9 @@ def emit_dashboards(config: Mapping[str, Any], metrics: Mapping[str, Any], layer
     for family, distributions in (("weights", layers.weights), ("activations", layers.activations)):
         for name, distribution in distributions.items():
             _emit_histograms(f"{family}/{name}", distribution)
-    events.result(settings_of(config), figures_of(metrics))
+    # HParams shows only the first five figures, in alphabetical order, until more are ticked.
+    figures = {name: value for name, value in figures_of(metrics).items() if not describe(name).is_minor}
+    events.result(settings_of(config), figures)
 
 
 def _emit_histograms(tag: str, distribution: Distribution) -> None:

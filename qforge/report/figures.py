@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _HUGE = 1e30  # no real figure is; it keeps out NaN and infinity, and whatever FP32 or a mean would overflow
@@ -16,14 +16,16 @@ class Figure:
     form: str = ".4g"
     is_cost: bool = False
     """Less is better."""
+    is_minor: bool = False
+    """Tables leave it out unless they are asked."""
 
 
 _FIGURES = {
     "top1": Figure("Top-1 (%)", ".1f"),
-    "float_top1": Figure("Float top-1 (%)", ".1f"),
-    "agreement": Figure("Agreement (%)", ".1f"),
+    "float_top1": Figure("Float top-1 (%)", ".1f", is_minor=True),
+    "agreement": Figure("Agreement (%)", ".1f", is_minor=True),
     "sqnr_db": Figure("SQNR (dB)", ".1f"),
-    "cosine": Figure("Cosine", ".5f"),
+    "cosine": Figure("Cosine", ".5f", is_minor=True),
     "latency_ms": Figure("Estimated latency (ms)", is_cost=True),
     "weight_bytes": Figure("Weights (bytes)", ",.0f", is_cost=True),
     "seconds": Figure("Build time (s)", ".1f", is_cost=True),
@@ -33,7 +35,7 @@ _FIGURES = {
 def describe(name: str) -> Figure:
     if name.startswith("search."):
         inner = describe(name.removeprefix("search."))
-        return Figure(f"{inner.title}, search split", inner.form)
+        return replace(inner, title=f"{inner.title}, search split")
     return _FIGURES.get(name) or Figure(name.removeprefix("metric."))
 
 
@@ -52,9 +54,10 @@ def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, bool | float | str]:
-    """By dotted key, from a config as plain data. `quant` sums up the method's switches."""
+    """By dotted key, from a config as plain data. `quant` stands for all the methods' switches."""
     kept = {key: value for key, value in config.items() if key not in _LEAVE_NO_TRACE}
-    return {"quant": _method(config["quant"]), **dict(_flattened(kept))}
+    others = {key: value for key, value in _flattened(kept) if not key.startswith("quant.enable_")}
+    return {"quant": _method(config["quant"]), **others}
 
 
 def spelt(setting: bool | float | str) -> str:

@@ -50,7 +50,7 @@ def write_report(build: Build, folder: Path) -> None:
         "report.html",
         model=_model_name(config),
         target=build.assessment.scheme.name,
-        method=settings.pop("quant"),
+        method=settings["quant"],
         metrics=metrics,
         verdict=verdict,
         advice=advice(verdict, metrics, config),

@@ -6,7 +6,7 @@ from qforge.analysis.layers import find_layers, layer_errors
 from qforge.analysis.survey import survey_layers
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
-from qforge.quant.plan import Grid, IntType, LayerWeights
+from qforge.quant.plan import Grid, IntType, LayerWeights, QuantPlan
 from tests.analysis.builds import sqnr
 from tests.graphs import CPU, calibrated, parse, random_samples, run_onnx_runtime
 
@@ -34,6 +34,13 @@ def test_the_walk_agrees_with_whole_runs():
     assert [e.similarity.sqnr_db for e in survey.own] == pytest.approx(
         [e.similarity.sqnr_db for e in alone], abs=0.01
     )
+
+
+@pytest.mark.parametrize(("length", "surveyed"), [(500_000, 4), (500_001, 2)])
+def test_a_large_model_is_surveyed_on_fewer_samples(length, surveyed):
+    model = parse(f"g (float[{length}] x) => (float[{length}] y) {{ y = Relu(x) }}")
+    survey = survey_layers(Network(model, CPU), QuantPlan(), random_samples(model, 4))
+    assert survey.samples == surveyed == survey.accumulated[0].similarity.count / length
 
 
 def test_a_draw_keeps_the_outlier_that_it_misses_and_drops_what_is_not_finite():

@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import subprocess
@@ -55,6 +56,12 @@ def test_mistakes_get_one_line_and_status_2(pipeline, capsys, line, message):
     assert main(line.split()) == 2
     (printed,) = capsys.readouterr().err.splitlines()
     assert message in printed
+
+
+def test_check_names_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"seed": 1}')))
+    assert main(["check", "--config", "-"]) == 0
+    assert "The config on standard input is valid" in capsys.readouterr().out
 
 
 def test_check_looks_at_a_model_only_when_one_is_typed(pipeline, capsys):

@@ -166,7 +166,7 @@ def test_check_writes_nothing(qforge, pulsar2_file):
 def test_tensorboard_gets_a_curve_for_each_block_and_the_error_of_each_layer(qforge):
     qforge(*TINY, "quant=adaround", FEW_STEPS, "output_dir=out")
     runs = EventMultiplexer().AddRunsFromDirectory("out/tensorboard").Reload()
-    [run] = runs.Runs()
+    run, _result = sorted(runs.Runs())
     assert [point.step for point in runs.Tensors(run, "AdaRound/stem/reconstruction")] == [1, 2, 3, 4]
     assert len(runs.Tensors(run, "layers/sqnr_db")) == 3
 

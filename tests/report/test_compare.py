@@ -73,6 +73,15 @@ def test_builds_that_differ_are_never_averaged(tmp_path, compare):
     assert [(row["quant.weight_bits"], row["seeds"]) for row in rows] == [("8", "1"), ("4", "2"), ("4", "1")]
 
 
+def test_a_searchs_numbers_are_short_except_in_the_csv(tmp_path, compare):
+    recorded(tmp_path / "0", ["damping=0.012345678901234"])
+    swept(tmp_path / "1", ["damping=0.99995"], status=1)
+    (tmp_path / "1/.staging").mkdir()
+    result = compare()
+    assert [(row[0], row[-1]) for row in result.table[1:]] == [("0.01235", ""), ("0.99995", "1 unfinished")]
+    assert result.csv[0]["damping"] == "0.012345678901234"
+
+
 def test_odd_folders_are_named_or_passed_over(tmp_path, compare, monkeypatch):
     monkeypatch.setattr(trials, "LARGEST_RECORD", 200_000)
     recorded(tmp_path / "good")
@@ -149,6 +158,13 @@ def test_the_front_is_the_rows_that_none_beats(tmp_path, minimize):
         assert sorted(point.row.number - 1 for point in front) == [
             n for n, p in enumerate(pairs) if not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in pairs)
         ]
+
+
+@pytest.mark.parametrize(("latency_ms", "chosen"), [(1.01, "weight_bytes"), (1.03, "latency_ms")])
+def test_the_plot_is_against_a_cost_that_really_varies(tmp_path, latency_ms, chosen):
+    figures = [{"sqnr_db": 9, "latency_ms": x, "weight_bytes": size} for x, size in ((1, 5), (latency_ms, 9))]
+    table = Table([Trial(tmp_path, overrides={"n": str(each)}, figures=each) for each in figures])
+    assert pareto_of(table, None, None, minimize=False).x_figure == chosen
 
 
 def test_the_flags_choose_the_axes_and_the_folder(tmp_path, compare):

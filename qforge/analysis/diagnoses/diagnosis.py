@@ -11,6 +11,8 @@ from qforge.config.schema import LayerConfig
 from qforge.config.tree import to_data
 
 LAYER_CONFIGS = "quant.layer_configs"
+_READ_AS_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w/.]*", re.ASCII | re.IGNORECASE)
+"""What Hydra needs no quotes for. Inside a shell's own, they are hard to read."""
 
 
 @dataclass(frozen=True)
@@ -65,5 +67,4 @@ def _override(value: Any) -> str:
         return "[" + ",".join(map(_override, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
-    is_plain = re.fullmatch(r"/[\w/.]*|[USF]P?\d+", value, re.ASCII)  # a PyTorch export's name, or a type
-    return value if is_plain else quoted(value.replace("${", r"\${"))
+    return value if _READ_AS_TEXT.fullmatch(value) else quoted(value.replace("${", r"\${"))

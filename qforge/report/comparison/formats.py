@@ -24,7 +24,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an undersc
 def as_markdown(table: Table, figures: Sequence[str]) -> str:
     """Aligned, so that it reads in a terminal too. A column that would say nothing is left out."""
     rows = table.rows
-    columns = [([key, *(row.settings[key] for row in rows)], False) for key in table.settings]
+    columns = [([key, *(row.short_settings[key] for row in rows)], False) for key in table.settings]
     if any(len(row.seeds) > 1 for row in rows):
         columns.append((["Seeds", *(str(len(row.seeds)) for row in rows)], True))
     columns += [([describe(name).title, *(row.shown(name) for row in rows)], True) for name in figures]

@@ -1,6 +1,7 @@
 """One row for each combination of the settings that differ, with its seeds averaged."""
 
 import hashlib
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from qforge.report.figures import describe
 
 _NO_COLUMN = ("seed", "output_dir", "work_dir")
 _HANDED_OUT = ("quant.device",)  # by a sweep, to whichever trial comes next
-_SHOWN_ON_REQUEST = ("float_top1", "agreement", "cosine")
+_NOTICEABLE = 1.02
 _CONTENTS = "model and data"
 
 
@@ -40,6 +41,14 @@ class Row:
         """Empty if all went well."""
         states = Counter(trial.state for trial in self.trials if trial.state != "finished")
         return ", ".join(f"{count} {state}" for state, count in states.items())
+
+    @property
+    def short_settings(self) -> dict[str, str]:
+        """A search draws numbers with more digits than anyone reads."""
+        return {
+            key: f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{9,}(e[-+]?\d+)?", value) else value
+            for key, value in self.settings.items()
+        }
 
     def spread(self, figure: str) -> Spread | None:
         values = [trial.figures[figure] for trial in self.seeds if figure in trial.figures]
@@ -73,11 +82,12 @@ class Table:
                 raise UserError(
                     f"No build has the figure {name!r}.{did_you_mean(name, self.figures) or known}"
                 )
-        usual = [name for name in self.figures if name.removeprefix("search.") not in _SHOWN_ON_REQUEST]
+        usual = [name for name in self.figures if not describe(name).is_minor]
         return list(figures) or usual
 
-    def varies(self, figure: str) -> bool:
-        return len({spread.mean for row in self.rows if (spread := row.spread(figure))}) > 1
+    def varies(self, cost: str) -> bool:
+        means = [spread.mean for row in self.rows if (spread := row.spread(cost))]
+        return bool(means) and max(means) > _NOTICEABLE * min(means)
 
 
 def _columns(trials: Sequence[Trial]) -> list[str]:

@@ -17,7 +17,8 @@ DEEPEST = 8
 LARGEST_RECORD = 64 << 20
 
 _TRIAL, _METRICS = "trial.json", "metrics.json"
-_LEFT_BY_A_RUNNING_BUILD = {".staging", CHECKPOINT_FOLDER, PUBLISHING_FOLDER}
+_STAGING = ".staging"
+_LEFT_BY_A_RUNNING_BUILD = {_STAGING, CHECKPOINT_FOLDER, PUBLISHING_FOLDER}
 _MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
@@ -75,7 +76,9 @@ def _read(folder: Path, names: list[str]) -> Trial | None:
             trial = replace(trial, overrides=_overrides(record))
             if record["status"] != 0:  # any other files are an earlier sweep's
                 reason = record.get("error") or f"Exit status {record['status']}."
-                return replace(trial, state="failed", reason=str(reason))
+                return replace(
+                    trial, state="unfinished" if _STAGING in names else "failed", reason=str(reason)
+                )
         context = _record(folder / CONTEXT_FILE) if is_swept or CONTEXT_FILE in names else {}
         if is_swept or (isinstance(versions := context.get("versions"), dict) and "qforge" in versions):
             return _finished(trial, context, _record(folder / _METRICS))
