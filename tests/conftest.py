@@ -24,8 +24,17 @@ def test_data():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
+def session_cache(tmp_path_factory):
+    """For fixtures that outlive a test. The user's own cache is never touched."""
     os.environ["QFORGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """Every test starts cold, so that a stage which it has patched does run."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("QFORGE_CACHE", str(folder))
+    return folder
 
 
 def pytest_runtest_setup(item):

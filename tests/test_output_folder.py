@@ -1,11 +1,14 @@
 import json
 import signal
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from qforge.errors import UserError
 from qforge.output_folder import CONTEXT_FILE, files_in, staging
+from tests import stopping
 
 
 def publish(folder, files):
@@ -70,3 +73,20 @@ def test_ctrl_c_waits_until_every_file_has_moved(tmp_path, monkeypatch, request)
     with pytest.raises(KeyboardInterrupt):
         publish(tmp_path, {"a": "2", "b": "2"})
     assert texts(tmp_path) == {"a": "2", "b": "2"}
+
+
+def test_a_kill_at_any_moment_never_mixes_two_builds(tmp_path):
+    old, new = {"a": "1", "gone/b": "1", "z/c": "1"}, {"a": "2", "new/b": "2", "z/c": "2"}
+    outcomes = []
+    for moment in count(1):
+        publish(folder := tmp_path / str(moment), old)
+        if stopping.run(partial(stopping.Moments(moment).during, partial(publish, folder, new))) == 0:
+            break
+        seen = {name: text for name, text in texts(folder).items() if name[0] != "."}
+        assert seen in (old, new) if (folder / CONTEXT_FILE).exists() else len(set(seen.values())) < 2
+        with pytest.raises(ZeroDivisionError), staging(folder):
+            raise ZeroDivisionError
+        outcomes.append([old, new].index(texts(folder)))
+        assert json.loads((folder / CONTEXT_FILE).read_text())["files"] == list(texts(folder))
+        assert not list(folder.glob(".*"))
+    assert outcomes == sorted(outcomes) and min(map(outcomes.count, (0, 1))) > 5
