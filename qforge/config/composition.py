@@ -7,6 +7,7 @@ status and makes folders before the config has been checked.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -151,20 +152,35 @@ class Composer:
             )
         return names
 
+    def sweep_folder(self) -> Path:
+        varied = self.varied_keys()
+        if "output_dir" in varied:
+            raise UserError(
+                "output_dir is one folder for a whole sweep. hydra.sweep.subdir names the trials'."
+            )
+        named = {file.settings.get("output_dir") for file in self.files.values()}
+        typed = self.was_typed("output_dir") or self.was_typed("hydra.sweep.dir")
+        shared = named.pop() if "file" in varied and len(named) == 1 and not typed else None
+        return Path(expanduser(shared or self.hydra.sweep.dir))  # noqa: PTH111 (pathlib's can raise)
+
     def arguments_for_one_build(self) -> list[str]:
         """What must go with a trial's overrides to build it alone."""
         arguments = [] if self._config_dir is None else ["--config-dir", str(self._config_dir)]
         overlaid = any(self.hydra.runtime.choices.get(group) for group in ("sweep", "experiment"))
         return [*arguments, "hydra.mode=RUN"] if overlaid else arguments
 
-    def sweep(self, task: Callable[[DictConfig], object], overrides: Sequence[str]) -> None:
+    def sweep(self, task: Callable[[DictConfig], object], folder: Path, overrides: Sequence[str]) -> None:
         """Runs `task` for each trial, through Hydra's sweeper and launcher."""
         for override in self._space():
             self._with_options_ready(override)
+        # Hydra composes again for each trial, which could give another time or seed in the folder's name.
+        overrides = [*overrides, f"hydra.sweep.dir={quoted(_escaped(str(folder.absolute())))}"]
         try:
             self._hydra.multirun(
                 self._primary, task, [*self._overrides, *overrides], with_log_configuration=False
             )
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(_in_plain_words(error)) from None
         except ConnectionError:
             raise  # the launcher's, and no fault of the folder
         except OSError as error:

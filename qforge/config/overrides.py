@@ -37,7 +37,7 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
     left, equals, value = argument.partition("=")
     key = key_of(argument)
     if left.startswith("~"):
-        return argument
+        return left if key in groups else argument  # Hydra takes only a name as a deleted group's value
     if not equals:
         raise UserError(f"{argument!r} is not of the form key=value.")
     if key in _TEXT_KEYS:

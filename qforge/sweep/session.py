@@ -4,17 +4,19 @@ import fcntl
 import logging
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from qforge import events
 from qforge.config.composition import Composer
 from qforge.config.schema import COSTS
 from qforge.errors import UserError
+from qforge.files import cache_folder
 from qforge.sweep import worker
 from qforge.sweep.launchers import Launch, launcher_name, launching
 from qforge.sweep.trial import TRIAL_FILE, Frontend, Trial, TrialRunner, require_search_split
@@ -33,7 +35,7 @@ class Sweep:
 
 def run_sweep(composer: Composer, frontend: Frontend) -> Sweep:
     hydra, searches = composer.hydra, composer.hydra.sweeper._target_.endswith("OptunaSweeper")
-    folder, name = Path(hydra.sweep.dir), uuid.uuid4().hex
+    folder, name = composer.sweep_folder(), uuid.uuid4().hex
     with events.listening(frontend.terminal):
         objectives = composer.objectives()
         if searches and not _DECIDE_THE_SPLIT & composer.varied_keys():
@@ -44,15 +46,15 @@ def run_sweep(composer: Composer, frontend: Frontend) -> Sweep:
         overrides = launch.overrides + (_for_optuna(composer, objectives, launch, batch) if searches else [])
         runner = TrialRunner(name, frontend, composer.files, launch.share, searched, launch.workers == 1)
         try:
-            composer.sweep(runner, overrides)
-        except ValueError:  # how Optuna says that it has no best trial
-            trials = _trials_of(name, folder).values()
-            if not (searches and trials and all(trial.status for trial in trials)):
-                raise
-        except (RuntimeError, ConnectionError) as error:  # a job was cancelled, or there is no cluster
-            if launcher_name(hydra) == "BasicLauncher":
-                raise
-            raise UserError(f"Hydra's {launcher_name(hydra)} stopped: {error}") from None
+            composer.sweep(runner, folder, overrides)
+        except UserError:
+            raise
+        except Exception as error:
+            if not (searches and _is_how_optuna_ends(error, _trials_of(name, folder).values())):
+                if launcher_name(hydra) == "BasicLauncher":
+                    raise
+                # A job was cancelled, or a cluster did not start. Ray raises a bare Exception for that.
+                raise UserError(f"Hydra's {launcher_name(hydra)} stopped: {error}") from None
         finally:
             worker.stop()
         sweep = Sweep(folder, _trials_of(name, folder), objectives)
@@ -80,7 +82,11 @@ def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch
     }.items():
         if composer.was_typed(f"hydra.sweeper.{key}"):
             raise UserError(f"hydra.sweeper.{key} cannot be set: {reason}.")
-    import optuna
+    if composer.hydra.sweeper.storage:
+        raise UserError("hydra.sweeper.storage cannot be set: Optuna 2's databases fail with SQLAlchemy 2.")
+    # Optuna imports matplotlib if it is there, which would write a list of fonts to the home folder.
+    with env_override({"MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache_folder() / "matplotlib")}):
+        import optuna
 
     # We say ourselves what failed and what won.
     optuna.logging.set_verbosity(logging.WARNING)
@@ -91,6 +97,13 @@ def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch
         "hydra.sweeper.max_failure_rate=1.0",
         f"hydra.sweeper.n_jobs={batch or launch.workers or _OPTUNAS_BATCH}",
     ]
+
+
+def _is_how_optuna_ends(error: Exception, trials: Collection[Trial]) -> bool:
+    """After the last trial it raises if none succeeded, or if its grid sampler's last one failed."""
+    if isinstance(error, ValueError):
+        return bool(trials) and all(trial.status for trial in trials)
+    return isinstance(error, RuntimeError) and "`Study.stop`" in str(error)
 
 
 @contextmanager

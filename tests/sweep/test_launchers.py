@@ -91,6 +91,7 @@ def test_a_search_on_a_private_ray_instance_survives_a_killed_trial(launch):
     done = launch(
         *("hydra/launcher=ray", "+hydra.launcher.ray.init.num_cpus=1"),
         *("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "eval.search_share=0.5", f"seed=0,{KILLED}"),
+        RAY_raylet_start_wait_time_s="200",  # for a busy machine
     )
     assert sorted(trial["status"] for trial in read("trial")) == [0, 1], done.stderr
     assert "top1 86 on the search split" in done.stdout

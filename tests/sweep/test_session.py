@@ -63,8 +63,9 @@ def test_a_search_goes_on_after_failures_and_learns_past_its_random_start(sweep)
     assert {(t["status"], f"seed={REFUSED}" in t["overrides"]) for t in trials} == {(0, False), (2, True)}
 
 
-def test_a_search_in_which_all_fail(sweep, capsys):
-    assert sweep(*SEARCH, f"seed={REFUSED}", "quant.weight_bits=4,8", "hydra.sweeper.n_trials=2") == 2
+@pytest.mark.parametrize("sampler", [SEARCH, EVERY_POINT])
+def test_a_search_in_which_all_fail(sweep, capsys, sampler):
+    assert sweep(*sampler, f"seed={REFUSED}", "quant.weight_bits=4,8", "hydra.sweeper.n_trials=2") == 2
     assert capsys.readouterr().err.endswith("2 of 2 trials failed: 0, 1.\n")
 
 
@@ -75,6 +76,7 @@ def test_a_search_in_which_all_fail(sweep, capsys):
         ("hydra/sweeper=optuna seed=1,2", "set eval.search_share"),
         ("sweep=ranges hydra.sweeper.direction=minimize", "eval.objectives decides it"),
         ("sweep=ranges hydra.sweeper.n_jobs=0", "must be at least 1"),
+        ("sweep=ranges hydra.sweeper.storage=sqlite:///o.db", "storage cannot be set"),
         ("sweep=latncy", "Did you mean 'latency'"),
         ("eval.objectives=[top5]", "'top5' is not one of"),
         ("eval.objectives=[latency_ms]", "a kind of accuracy, and then"),
@@ -131,6 +133,11 @@ def test_an_earlier_sweeps_trials_are_not_ranked(sweep, capsys):
     printed = capsys.readouterr()
     assert "out also holds 1 of an earlier sweep's trials" in printed.err
     assert "top1 54" in printed.out.rpartition("The best trial")[2]
+
+
+def test_a_sweep_has_one_folder_whatever_its_name_refers_to(sweep):
+    assert main(["-m", "output_dir=run-${seed}", f"seed=0,{REFUSED}"]) == 2
+    assert [path.name for path in Path().iterdir()] == ["run-0"]
 
 
 def test_two_sweeps_cannot_share_a_folder(sweep, capsys):
