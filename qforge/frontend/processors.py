@@ -73,8 +73,15 @@ def _new_data(processor: ConstProcessor, dtype: np.dtype, shape: tuple[int, ...]
 def _read_array(path: Path, dtype: np.dtype) -> np.ndarray:
     match path.suffix.lower():
         case ".npy":
-            with path.open("rb") as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
+            try:  # mapped, so that nothing is allocated on the header's word
+                array = np.lib.format.open_memmap(path, mode="r")
+            except OSError:
+                raise
+            except Exception as error:  # the header is a Python literal, whose parser can raise anything
+                raise ValueError(error) from error
+            if array.dtype.kind not in "biuf":
+                raise ValueError(f"it holds {array.dtype}, not real numbers")
+            return np.array(array)
         case ".bin":
             return np.frombuffer(path.read_bytes(), dtype)
         case ".txt":

@@ -34,7 +34,7 @@ from qforge.lowering.reshaping import Quantized
 from qforge.lowering.schedule import schedule
 from qforge.quant.equalize.regions import Region
 from qforge.quant.equalize.rescaler import Rescaler
-from qforge.runtime import run_files
+from qforge.runtime.bin_files import run_files
 from qforge.runtime.executable import Variant
 from qforge.runtime.instructions import Instruction, Memory
 from qforge.runtime.session import InferenceSession
