@@ -94,7 +94,7 @@ def test_published_configs_pass(test_data, tmp_path):
 
 def test_run_passes_on_every_flag(pipeline, monkeypatch):
     got = {}
-    monkeypatch.setitem(sys.modules, "qforge.runtime", SimpleNamespace(run_files=got.update))
+    monkeypatch.setitem(sys.modules, "qforge.runtime.bin_files", SimpleNamespace(run_files=got.update))
     Path("c.json").write_text('{"seed": 9}')
     flags = (
         "run --model m --input_dir i --output_dir o --list l --random_input --batch_size 2"
