@@ -11,8 +11,6 @@ eval:
 hydra:
   sweeper:
     n_trials: 24
-    sampler:
-      seed: ${seed}
     params:
       quant.auto.max_wide_macs: interval(0, 1)
       quant.observer.error_power: interval(1.5, 4)

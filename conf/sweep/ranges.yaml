@@ -11,8 +11,6 @@ eval:
 hydra:
   sweeper:
     n_trials: 24
-    sampler:
-      seed: ${seed}
     params:
       quant.observer.error_power: interval(1.5, 4)
       quant.enable_equalization: choice(false, true)

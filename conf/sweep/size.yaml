@@ -14,8 +14,6 @@ compiler:
 hydra:
   sweeper:
     n_trials: 32
-    sampler:
-      seed: ${seed}
     params:
       quant.weight_bits: range(2, 8)  # Optuna's ranges include their end
       quant.end_layer_bits: choice(0, 6, 8)

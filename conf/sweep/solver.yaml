@@ -11,8 +11,6 @@ eval:
 hydra:
   sweeper:
     n_trials: 32
-    sampler:
-      seed: ${seed}
     params:
       quant.observer.error_power: interval(1.5, 4)
       quant.solver.damping: tag(log, interval(0.001, 0.3))

@@ -51,6 +51,8 @@ def run_sweep(composer: Composer, frontend: Frontend) -> Sweep:
             raise
         except Exception as error:
             if not (searches and _is_how_optuna_ends(error, _trials_of(name, folder).values())):
+                if searches and isinstance(error, ValueError):
+                    raise UserError(f"Optuna cannot search this space: {error}") from None
                 if launcher_name(hydra) == "BasicLauncher":
                     raise
                 # A job was cancelled, or a cluster did not start. Ray raises a bare Exception for that.
@@ -92,7 +94,9 @@ def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch
     optuna.logging.set_verbosity(logging.WARNING)
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     directions = ",".join("minimize" if name in COSTS else "maximize" for name in objectives)
+    unseeded = dict(composer.hydra.sweeper.sampler).get("seed", 0) is None  # the grid sampler takes none
     return [
+        *(["hydra.sweeper.sampler.seed=${seed}"] if unseeded else []),
         f"hydra.sweeper.direction=[{directions}]",
         "hydra.sweeper.max_failure_rate=1.0",
         f"hydra.sweeper.n_jobs={batch or launch.workers or _OPTUNAS_BATCH}",

@@ -16,7 +16,7 @@ from tests.sweep.stand_in import REFUSED, read
 
 pytestmark = pytest.mark.usefixtures("no_worker")
 
-SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "eval.search_share=0.5")
+SEARCH = ("hydra/sweeper=optuna", "eval.search_share=0.5")
 EVERY_POINT = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "eval.search_share=0.5")
 STUDIES = sorted(Path(__file__).parents[2].glob("experiments/*/sweep/study.yaml"))
 
@@ -55,6 +55,13 @@ def test_a_second_objective_gives_optunas_own_pareto_front(sweep, capsys, cost, 
     assert [line.partition("weight_bits=")[2][0] for line in ours] == ["4", "2"]
 
 
+def test_the_seed_decides_what_a_search_tries(sweep, built):
+    for seed in (1, 1, 2):
+        assert sweep("sweep=solver", f"seed={seed}", "hydra.sweeper.n_trials=1") == 0
+    first, again, other = (config.quant.solver.damping for config in built)
+    assert first == again != other
+
+
 def test_a_search_goes_on_after_failures_and_learns_past_its_random_start(sweep):
     space = (f"seed=0,{REFUSED}", "quant.weight_bits=range(2,8)", "eval.objectives=[top1,latency_ms]")
     assert sweep(*SEARCH, *space, "hydra.sweeper.n_trials=8", "hydra.sweeper.sampler.n_startup_trials=2") == 2
@@ -77,6 +84,7 @@ def test_a_search_in_which_all_fail(sweep, capsys, sampler):
         ("sweep=ranges hydra.sweeper.direction=minimize", "eval.objectives decides it"),
         ("sweep=ranges hydra.sweeper.n_jobs=0", "must be at least 1"),
         ("sweep=ranges hydra.sweeper.storage=sqlite:///o.db", "storage cannot be set"),
+        ("sweep=solver quant.solver.damping=interval(1,0.1)", "Optuna cannot search this space"),
         ("sweep=latncy", "Did you mean 'latency'"),
         ("eval.objectives=[top5]", "'top5' is not one of"),
         ("eval.objectives=[latency_ms]", "a kind of accuracy, and then"),
