@@ -191,3 +191,12 @@ def test_damaged_files_fail_only_as_user_errors(load, heard, suffix):
 def test_a_saved_config_reads_back(load, heard):
     assert load(json.dumps(to_data(EXPECTED))) == EXPECTED
     assert not heard.warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.yaml", "# c\nseed:\xa01\ninput: m.onnx"), ("a.toml", "# c\nseed =\xa01")]
+)
+def test_a_space_from_a_web_page_is_named(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match="Line 2 has a no-break"):
+        load_with_flags(tmp_path / name, {})

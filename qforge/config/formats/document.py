@@ -18,6 +18,13 @@ def text_of(content: bytes) -> str:
     return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
 
 
+def odd_space_hint(text: str) -> str:
+    """Text copied from a web page has spaces that look like any other, but that YAML and TOML do not take."""
+    odd = re.search("[\xa0\u3000]", text)
+    line = odd and text.count("\n", 0, odd.start()) + 1
+    return f" Line {line} has a no-break or full-width space; type it again." if line else ""
+
+
 class Malformed(Exception):
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)

@@ -5,7 +5,7 @@ import tomllib
 from collections import Counter
 from typing import Any
 
-from qforge.config.formats.document import TOO_DEEP, Document, Malformed
+from qforge.config.formats.document import TOO_DEEP, Document, Malformed, odd_space_hint
 from qforge.config.tree import Place
 
 # The standard parser takes time quadratic in the length of a dotted key.
@@ -21,7 +21,8 @@ def parse(text: str) -> Document:
         data = tomllib.loads(text)
     except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
-        raise Malformed(int(line[1]) if line else text.count("\n") + 1, f"{error}.") from None
+        number = int(line[1]) if line else text.count("\n") + 1
+        raise Malformed(number, f"{error}.{odd_space_hint(text)}") from None
     except RecursionError:
         raise Malformed(1, TOO_DEEP) from None
     document = Document(data or None, _find_lines(text))

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from qforge.config.formats.document import TOO_DEEP, Bare, Document, Malformed
+from qforge.config.formats.document import TOO_DEEP, Bare, Document, Malformed, odd_space_hint
 from qforge.config.tree import Place
 
 _TAG = "tag:yaml.org,2002:"
@@ -16,7 +16,8 @@ def parse(text: str) -> Document:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Malformed(line, f"{', '.join(filter(None, (error.context, error.problem)))}.") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise Malformed(line, f"{problem}.{odd_space_hint(text)}") from None
     except yaml.reader.ReaderError as error:
         raise Malformed(text.count("\n", 0, error.position) + 1, f"{error.reason}.") from None
     except RecursionError:

@@ -128,7 +128,9 @@ def read_case(root: Field) -> Case:
         kernel = Field(root.path, root.document, kernel.place, {})
     kernel.warn_of_other_keys(("kernel_source", "kernel_name", "kernel_includes", "block_num"))
     blocks = kernel["block_num"]
-    if blocks.value is not None and not (type(blocks.value) is int and 1 <= blocks.value <= MAX_BLOCKS):
+    if blocks.value is not None and (
+        isinstance(blocks.value, bool) or blocks.value not in range(1, MAX_BLOCKS + 1)
+    ):
         raise blocks.expected(f"a whole number from 1 to {MAX_BLOCKS}")
     case = Case(
         root.path,
@@ -141,7 +143,7 @@ def read_case(root: Field) -> Case:
         _identifier(kernel["kernel_name"]) if kernel["kernel_name"].value else vocabulary.snake_case(op_type),
         tuple(kernel["kernel_source"].texts()),
         tuple(kernel["kernel_includes"].texts()),
-        blocks.value,
+        blocks.value and int(blocks.value),
     )
     _check_whole(case, root)
     return case

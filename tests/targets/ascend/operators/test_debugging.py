@@ -23,6 +23,11 @@ def test_the_usual_add_kernel_runs_unchanged(tmp_path, heard):
     assert "in 8 blocks" in heard.notes[0]
 
 
+def test_a_whole_number_of_blocks_may_have_a_point(tmp_path):
+    case = load_case(save(tmp_path, {"op_type": "a", "params": [X], "kernel_info": {"block_num": 8.0}}))
+    assert repr(case.blocks) == "8"
+
+
 def test_too_few_blocks_leave_outputs_unwritten(tmp_path, heard):
     with pytest.raises(CheckFailed, match="golden data in z"):
         debug_case(save_add_case(tmp_path), DebugOptions(block_num=4))
