@@ -13,6 +13,7 @@ import onnx
 import torch
 
 from qforge import load_config
+from qforge.analysis.similarity import Similarity
 from qforge.config import BuildConfig
 from qforge.data import open_calibration, open_evaluation
 from qforge.engine.network import FLOAT, Hooks, Network
@@ -78,7 +79,9 @@ def sqnr_db(config: BuildConfig, count: int) -> float:
     network = equalize(original, calibration, config.quant)
     plan = quantize(network, calibration, config.quant, target.scheme)
     exact, rounded = outputs(original, held_out), outputs(network, held_out, FakeQuantized(network, plan))
-    return float(10 * np.log10(np.sum(exact**2) / np.sum((exact - rounded) ** 2)))
+    similarity = Similarity()
+    similarity.add(exact, rounded)
+    return similarity.sqnr_db
 
 
 def main() -> None:

@@ -39,8 +39,8 @@ class _Array:
         dtype = np.dtype("".join([self.dtype.byte_order, self.dtype.code]))
         if dtype.kind not in "biuf":
             raise ValueError(f"an array holds {dtype}")
-        order = "F" if self.fortran_order else "C"
-        return np.frombuffer(self.content, dtype).reshape(self.shape, order=order)
+        flat = np.frombuffer(self.content, dtype)
+        return flat.reshape(self.shape, order="F" if self.fortran_order else "C")
 
 
 class _Scalar(_Array):

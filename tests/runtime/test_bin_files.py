@@ -8,7 +8,7 @@ from qforge.config.schema import BuildConfig, InputProcessor
 from qforge.errors import UserError
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering.qdq import compile_qdq
-from qforge.runtime import run_files
+from qforge.runtime.bin_files import run_files
 from qforge.runtime.simulator import run
 from tests.lowering.plans import proto_of, sample_for
 

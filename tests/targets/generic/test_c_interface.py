@@ -11,7 +11,7 @@ from qforge.errors import UserError
 from qforge.graph import move_to_cpu
 from qforge.lowering import lower
 from qforge.quant.plan import QuantPlan
-from qforge.runtime import run_files
+from qforge.runtime.bin_files import run_files
 from qforge.runtime.simulator import run
 from qforge.targets.generic.c import write_c, write_c_if_asked
 from qforge.targets.generic.c.syntax import identifiers, symbol_prefix
