@@ -109,6 +109,7 @@ _LANDMARKS = {
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     "ascend/model.deploy.onnx": "for ATC; the command is beside it",
     "gx/model.h": "for the GX board, from gxnpuc",
+    "gx/model.pb": "for gxnpuc; its config is beside it",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
     "quant/layer_configs.json": "the types that quant=auto chose",
