@@ -62,5 +62,6 @@ def _print_best(result: Sweep, arguments: Sequence[str]) -> None:
 
 
 def _command(trial: Trial, arguments: Sequence[str]) -> str:
-    overrides = [override for override in trial.overrides if not override.startswith("output_dir=")]
+    the_sweeps = ("output_dir=", "eval.objectives=")
+    overrides = [override for override in trial.overrides if not override.startswith(the_sweeps)]
     return shlex.join(["qforge", *arguments, *overrides, f"output_dir=outputs/trial-{trial.number}"])
