@@ -36,6 +36,7 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
     """Quotes text values, whose `;`, spaces or Chinese Hydra would reject, and refuses unknown keys."""
     left, equals, value = argument.partition("=")
     key = key_of(argument)
+    _require_indices(key)
     if left.startswith("~"):
         return left if key in groups else argument  # Hydra takes only a name as a deleted group's value
     if not equals:
@@ -61,6 +62,15 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
         return f"++{left.lstrip('+')}={value}"
     whole_list = settings[name].is_list and not left[-1].isdigit()
     return f"{left}={_value(value, settings[name], whole_list, sweeping)}"
+
+
+def _require_indices(key: str) -> None:
+    settings, steps = dict(walk()), re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    for end in range(1, len(steps)):
+        outer = settings.get(".".join(step for step in steps[:end] if not step.isdecimal()))
+        if outer and outer.is_list and not (steps[end - 1].isdecimal() or steps[end].isdecimal()):
+            entry = ".".join([*steps[:end], "0", *steps[end:]])
+            raise UserError(f"{key}: {steps[end - 1]} is a list. Say which entry, as in {entry}.")
 
 
 def _value(value: str, setting: Setting, whole_list: bool, sweeping: bool) -> str:

@@ -152,6 +152,7 @@ def test_own_groups_and_experiments(heard):
         ("+weight_bits=4", "mean 'quant.weight_bits'"),
         ("quant.weight_bits=x", "quant.weight_bits"),
         ("quant.weight_bits=4,8", "multirun"),
+        ("quant.input_configs.calibration_size=8", "Say which entry"),
         ("seed=(", r"seed=\("),
         ("output_dir=${nope}", "nope"),
         ("model=m.onnx", "input=m.onnx"),
