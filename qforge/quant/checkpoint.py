@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from qforge import reuse
 from qforge.quant.plan import QuantPlan
@@ -29,7 +30,7 @@ class Checkpoint:
         for name, (scale, zero_point) in entry.data["groups"].items():
             plan.groups[name] = replace(plan.groups[name], scale=scale, zero_point=zero_point)
         for name, integer_bias in entry.data["layers"].items():
-            arrays = {part: entry.arrays[f"{name}/{part}"] for part in _ARRAYS}
+            arrays: dict[str, Any] = {part: entry.arrays[f"{name}/{part}"] for part in _ARRAYS}
             plan.weights[name] = replace(plan.weights[name], integer_bias=integer_bias, **arrays)
         entry.repeat_messages()
 
