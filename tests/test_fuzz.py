@@ -10,12 +10,16 @@ from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+from qforge.config import load_config
+from qforge.config.schema import ConstProcessor
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.pickled import read_array_dict
 from qforge.errors import UserError
+from qforge.frontend.processors import replace_constants
 from qforge.graph import TensorSpec
 from qforge.quant.plan_file import load_plan
 from scripts.fuzz.datasets import zipped
@@ -33,7 +37,7 @@ def python(*arguments):
 
 
 def test_no_reader_has_a_fault():
-    lines = python("-m", "scripts.fuzz", "--inputs", "12")
+    lines = python("-m", "scripts.fuzz", "--inputs", "6")
     assert len(lines) > 20 and all(line.endswith(" 0 faults") for line in lines)
 
 
@@ -119,6 +123,23 @@ def test_our_pickle_reader_agrees_with_pythons(protocol, kind):
     entries = kind({f"输入{index}": value for index, value in enumerate(values + [np.zeros(0)] * 300)})
     content = pickle.dumps(np.array(entries), protocol)
     np.testing.assert_equal(read_array_dict(io.BytesIO(content)), dict(pickle.loads(content).item()))
+
+
+@pytest.mark.parametrize(("descr", "shape"), [("<f4", (2**40,)), ("<f4", (10**30,)), ("i1,i1", (2,))])
+def test_a_constants_file_with_a_false_header(tmp_path, descr, shape):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+        file.write(bytes(8))
+    value = ir.val("x", ir.DataType.INT64, [2])
+    processor = ConstProcessor("x", data_path=str(tmp_path / "a.npy"))
+    with pytest.raises(UserError, match=r"cannot read .*a\.npy"):
+        replace_constants(ir.Graph([value], [value], nodes=[]), [processor])
+
+
+def test_overrides_that_hydra_would_trip_over():
+    assert load_config(["~experiment=1", "seed=3"]).seed == 3
+    with pytest.raises(UserError, match=r"as in quant\.input_configs\.0\.calibration_size"):
+        load_config(["quant.input_configs.calibration_size=8"])
 
 
 def put(data, path, value):

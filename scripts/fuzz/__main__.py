@@ -9,10 +9,14 @@ import time
 from pathlib import Path
 from random import Random
 
-from scripts.fuzz import configs, datasets, operators, programs
+from scripts.fuzz import configs, datasets, operators, programs, records
 from scripts.fuzz.trial import Outcome, Subject, attempt
 
-SUBJECTS: dict[str, Subject] = configs.SUBJECTS | datasets.SUBJECTS | programs.SUBJECTS | operators.SUBJECTS
+SUBJECTS: dict[str, Subject] = {
+    name: subject
+    for module in (configs, datasets, programs, operators, records)
+    for name, subject in module.SUBJECTS.items()
+}
 
 
 def main() -> int:

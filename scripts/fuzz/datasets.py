@@ -13,12 +13,15 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import onnx_ir as ir
 from PIL import Image
 
+from qforge.config.schema import ConstProcessor
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.images import ImageDecoder
 from qforge.data.labels import find_labels
+from qforge.frontend.processors import replace_constants
 from qforge.graph import TensorSpec
 from scripts.fuzz.mutations import NUMBERS, WORDS, as_bytes, change_bytes, change_text
 from scripts.fuzz.trial import Read, Subject
@@ -27,7 +30,7 @@ _ARRAY = np.arange(6, dtype=np.float32).reshape(2, 3)
 _LABELS = "file,label\ncat/1.npy 0\n./dog/2.npy;1 # a note\n猫.npy\t2.0\n"
 _SAMPLES = ["cat/1.npy", "dog/2.npy", "猫.npy"]
 _PAX_KEYS = ["path", "linkpath", "size", "mtime", "hdrcharset", "GNU.sparse.size", "GNU.sparse.map"]
-_COMPRESSIONS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+_COMPRESSIONS = [*[zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED] * 4, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 
 
 def zipped(members: dict[str, bytes], compression: int = zipfile.ZIP_DEFLATED) -> bytes:
@@ -106,21 +109,22 @@ def _reading_archive(path: Path, content: bytes) -> Read:
     return read
 
 
-def damaged_npy(random: Random) -> bytes:
+def _damaged_npy(random: Random) -> bytes:
     shape = random.choice([(2, 3), (2, 3), (0, 3), ()])
     descr = random.choice(["<f4", "<f4", ">i2", "|b1", "<f16", "|O", [("a", "<f4", (2,))]])
     header = as_bytes(change_text(repr({"descr": descr, "fortran_order": False, "shape": shape}), random))
-    content = b"\x93NUMPY\x02\x00" + struct.pack("<I", len(header)) + header + _ARRAY.tobytes()
+    version, length = (1, "<H") if len(header) < 2**16 and random.random() < 0.7 else (2, "<I")
+    content = np.lib.format.magic(version, 0) + struct.pack(length, len(header)) + header + _ARRAY.tobytes()
     return change_bytes(content, random) if random.random() < 0.2 else content
 
 
 def _npy(random: Random, folder: Path) -> Read:
-    return _decoding("a.npy", damaged_npy(random), random)
+    return _decoding("a.npy", _damaged_npy(random), random)
 
 
 def _npz(random: Random, folder: Path) -> Read:
     inside = random.random() < 0.3
-    members = {"x.npy": damaged_npy(random) if inside else _saved(_ARRAY), "y.npy": _saved(_ARRAY)}
+    members = {"x.npy": _damaged_npy(random) if inside else _saved(_ARRAY), "y.npy": _saved(_ARRAY)}
     content = zipped(members, random.choice(_COMPRESSIONS))
     return _decoding("a.npz", content if inside else change_bytes(content, random), random)
 
@@ -147,6 +151,17 @@ def _decoding(name: str, content: bytes, random: Random) -> Read:
     return partial(ArrayDecoder([spec]).decode, name, content)
 
 
+def _constant(random: Random, folder: Path) -> Read:
+    """The `data_path` of a const processor."""
+    text = as_bytes(change_text("[[1, 2.0, 3], # a note\n [4; 5e0 6]]", random))
+    contents = {"npy": _damaged_npy(random), "txt": text, "bin": change_bytes(_ARRAY.tobytes(), random)}
+    suffix, content = random.choice(list(contents.items()))
+    (path := folder / f"a.{suffix}").write_bytes(content)
+    value = ir.val("x", random.choice([ir.DataType.FLOAT, ir.DataType.INT64]), [2, 3])
+    graph = ir.Graph([value], [value], nodes=[])
+    return partial(replace_constants, graph, [ConstProcessor("x", data_path=str(path))])
+
+
 def _image(random: Random, folder: Path) -> Read:
     image = Image.frombytes("RGB", (6, 5), random.randbytes(90)).convert(random.choice(["RGB", "L"]))
     exif = Image.Exif()
@@ -168,5 +183,6 @@ SUBJECTS: dict[str, Subject] = {
     "npy": _npy,
     "npz": _npz,
     "pickle": _pickle,
+    "constant": _constant,
     "image": _image,
 }

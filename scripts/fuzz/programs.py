@@ -124,7 +124,8 @@ def _bin_folder(random: Random, folder: Path) -> Read:
                 path.write_bytes(random.randbytes(random.choice([0, 192, 385])))
             case _:
                 path.write_bytes(random.randbytes(384))
-    (folder / "list.txt").write_bytes(as_bytes(change_text("a\r\nb\\c\n", random)))
+    lines = random.choice(["a\r\nb\\c\n", change_text("a\r\nb\\c\n", random)])
+    (folder / "list.txt").write_bytes(as_bytes(lines))
     return partial(
         run_files,
         model=STORED / "compiled.qfx",
