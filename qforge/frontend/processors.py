@@ -73,6 +73,9 @@ def _new_data(processor: ConstProcessor, dtype: np.dtype, shape: tuple[int, ...]
 def _read_array(path: Path, dtype: np.dtype) -> np.ndarray:
     match path.suffix.lower():
         case ".npy":
+            with path.open("rb") as file:
+                if np.lib.format.read_magic(file) != (1, 0):  # later ones may give a header any length
+                    raise ValueError("it is not in the format in which np.save writes plain numbers")
             try:  # mapped, so that nothing is allocated on the header's word
                 array = np.lib.format.open_memmap(path, mode="r")
             except OSError:
