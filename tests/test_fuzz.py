@@ -140,6 +140,9 @@ def test_overrides_that_hydra_would_trip_over():
     assert load_config(["~experiment=1", "seed=3"]).seed == 3
     with pytest.raises(UserError, match=r"as in quant\.input_configs\.0\.calibration_size"):
         load_config(["quant.input_configs.calibration_size=8"])
+    for override in ("model=18", "quant=null", "hydra/launcher=true"):
+        with pytest.raises(UserError, match="takes a name"):
+            load_config([override])
 
 
 def put(data, path, value):

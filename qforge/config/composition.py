@@ -272,6 +272,10 @@ def _as_user_errors() -> Iterator[None]:
         raise UserError(_in_plain_words(error)) from None
     except (UnicodeDecodeError, OSError) as error:  # nothing in here reads a file but Hydra's loader
         raise UserError(f"A Hydra config is not a UTF-8 YAML file of settings: {error}") from None
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):  # Hydra has no class for this one
+            raise
+        raise UserError("A group, such as model= or quant=, takes a name, not a number or null.") from None
 
 
 def _in_plain_words(error: Exception) -> str:

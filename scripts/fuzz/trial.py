@@ -40,11 +40,18 @@ def attempt(read: Read) -> Outcome:
         with _capped(), events.listening(events.Sink()), warnings.catch_warnings(action="ignore"):
             read()
     except UserError as error:
-        exhausted = [cause for cause in _causes(error) if isinstance(cause, MemoryError)]
+        exhausted = [cause for cause in _causes(error) if _is_allocation(cause)]
         return _fault(exhausted[0]) if exhausted else Outcome()
     except (Exception, _OutOfTime) as error:
         return _fault(error)
     return Outcome(accepted=True)
+
+
+def _is_allocation(error: BaseException) -> bool:
+    """Python's parser, which reads .npy headers, also raises MemoryError, for mere deep nesting."""
+    if not isinstance(error, MemoryError):
+        return False
+    return Path(traceback.extract_tb(error.__traceback__)[-1].filename).name != "ast.py"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
