@@ -74,7 +74,17 @@ def _read_array(path: Path, dtype: np.dtype) -> np.ndarray:
     match path.suffix.lower():
         case ".npy":
             with path.open("rb") as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
+                if np.lib.format.read_magic(file) != (1, 0):  # later ones may give a header any length
+                    raise ValueError("it is not in the format in which np.save writes plain numbers")
+            try:  # mapped, so that nothing is allocated on the header's word
+                array = np.lib.format.open_memmap(path, mode="r")
+            except OSError:
+                raise
+            except Exception as error:  # the header is a Python literal, whose parser can raise anything
+                raise ValueError(error) from error
+            if array.dtype.kind not in "biuf":
+                raise ValueError(f"it holds {array.dtype}, not real numbers")
+            return np.array(array)
         case ".bin":
             return np.frombuffer(path.read_bytes(), dtype)
         case ".txt":

@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import subprocess
@@ -57,6 +58,12 @@ def test_mistakes_get_one_line_and_status_2(pipeline, capsys, line, message):
     assert message in printed
 
 
+def test_check_names_standard_input(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"seed": 1}')))
+    assert main(["check", "--config", "-"]) == 0
+    assert "The config on standard input is valid" in capsys.readouterr().out
+
+
 def test_check_looks_at_a_model_only_when_one_is_typed(pipeline, capsys):
     Path("c.json").write_text('{"input": "absent.onnx", "custom_ops": [1], "quant": {"device": "cuda:7"}}')
     assert main(["check", "--config", "c.json"]) == 0
@@ -87,7 +94,7 @@ def test_published_configs_pass(test_data, tmp_path):
 
 def test_run_passes_on_every_flag(pipeline, monkeypatch):
     got = {}
-    monkeypatch.setitem(sys.modules, "qforge.runtime", SimpleNamespace(run_files=got.update))
+    monkeypatch.setitem(sys.modules, "qforge.runtime.bin_files", SimpleNamespace(run_files=got.update))
     Path("c.json").write_text('{"seed": 9}')
     flags = (
         "run --model m --input_dir i --output_dir o --list l --random_input --batch_size 2"

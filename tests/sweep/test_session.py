@@ -16,7 +16,7 @@ from tests.sweep.stand_in import REFUSED, read
 
 pytestmark = pytest.mark.usefixtures("no_worker")
 
-SEARCH = ("hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "eval.search_share=0.5")
+SEARCH = ("hydra/sweeper=optuna", "eval.search_share=0.5")
 EVERY_POINT = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "eval.search_share=0.5")
 STUDIES = sorted(Path(__file__).parents[2].glob("experiments/*/sweep/study.yaml"))
 
@@ -55,6 +55,13 @@ def test_a_second_objective_gives_optunas_own_pareto_front(sweep, capsys, cost, 
     assert [line.partition("weight_bits=")[2][0] for line in ours] == ["4", "2"]
 
 
+def test_the_seed_decides_what_a_search_tries(sweep, built):
+    for seed in (1, 1, 2):
+        assert sweep("sweep=solver", f"seed={seed}", "hydra.sweeper.n_trials=1") == 0
+    first, again, other = (config.quant.solver.damping for config in built)
+    assert first == again != other
+
+
 def test_a_search_goes_on_after_failures_and_learns_past_its_random_start(sweep):
     space = (f"seed=0,{REFUSED}", "quant.weight_bits=range(2,8)", "eval.objectives=[top1,latency_ms]")
     assert sweep(*SEARCH, *space, "hydra.sweeper.n_trials=8", "hydra.sweeper.sampler.n_startup_trials=2") == 2
@@ -63,8 +70,9 @@ def test_a_search_goes_on_after_failures_and_learns_past_its_random_start(sweep)
     assert {(t["status"], f"seed={REFUSED}" in t["overrides"]) for t in trials} == {(0, False), (2, True)}
 
 
-def test_a_search_in_which_all_fail(sweep, capsys):
-    assert sweep(*SEARCH, f"seed={REFUSED}", "quant.weight_bits=4,8", "hydra.sweeper.n_trials=2") == 2
+@pytest.mark.parametrize("sampler", [SEARCH, EVERY_POINT])
+def test_a_search_in_which_all_fail(sweep, capsys, sampler):
+    assert sweep(*sampler, f"seed={REFUSED}", "quant.weight_bits=4,8", "hydra.sweeper.n_trials=2") == 2
     assert capsys.readouterr().err.endswith("2 of 2 trials failed: 0, 1.\n")
 
 
@@ -75,6 +83,8 @@ def test_a_search_in_which_all_fail(sweep, capsys):
         ("hydra/sweeper=optuna seed=1,2", "set eval.search_share"),
         ("sweep=ranges hydra.sweeper.direction=minimize", "eval.objectives decides it"),
         ("sweep=ranges hydra.sweeper.n_jobs=0", "must be at least 1"),
+        ("sweep=ranges hydra.sweeper.storage=sqlite:///o.db", "storage cannot be set"),
+        ("sweep=solver quant.solver.damping=interval(1,0.1)", "Optuna cannot search this space"),
         ("sweep=latncy", "Did you mean 'latency'"),
         ("eval.objectives=[top5]", "'top5' is not one of"),
         ("eval.objectives=[latency_ms]", "a kind of accuracy, and then"),
@@ -131,6 +141,11 @@ def test_an_earlier_sweeps_trials_are_not_ranked(sweep, capsys):
     printed = capsys.readouterr()
     assert "out also holds 1 of an earlier sweep's trials" in printed.err
     assert "top1 54" in printed.out.rpartition("The best trial")[2]
+
+
+def test_a_sweep_has_one_folder_whatever_its_name_refers_to(sweep):
+    assert main(["-m", "output_dir=run-${seed}", f"seed=0,{REFUSED}"]) == 2
+    assert [path.name for path in Path().iterdir()] == ["run-0"]
 
 
 def test_two_sweeps_cannot_share_a_folder(sweep, capsys):
