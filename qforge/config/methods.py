@@ -60,18 +60,19 @@ class SolverSettings:
         maximum=2,
     )
     scale_candidates: int = setting(24, "Weight scales tried for each channel.", minimum=1)
-    smallest_scale: float = setting(0.5, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
+    smallest_scale: float = setting(0.4, "The first of them, relative to min/max.", minimum=0.01, maximum=1)
     largest_scale: float = setting(1.25, "The last of them.", minimum=1)
     search_inputs: int = setting(
-        200, "Up to this width, each scale is judged after full rounding.", minimum=0
+        1300, "Up to this width, each scale is judged after full rounding.", minimum=0
     )
-    error_power: float = setting(2.4, "Wider layers judge a scale by this power of the error.", minimum=1)
-    descent_sweeps: int = setting(2, "Passes of coordinate descent after rounding.", minimum=0)
-    search_bits: int = setting(7, "Wider layers with more bits than this skip search and descent.", minimum=0)
-    quick_inputs: int = setting(1280, "With that many bits, `max_inputs` is at most this.", minimum=1)
-    quick_columns: int = setting(8000, "With that many bits, the most patches sampled.", minimum=1)
+    error_power: float = setting(2.0, "Wider layers judge a scale by this power of the error.", minimum=1)
+    descent_sweeps: int = setting(3, "Passes of coordinate descent after rounding.", minimum=0)
+    quick_bits: int = setting(8, "Weights this wide or wider get the quick recipe, below.", minimum=0)
+    quick_inputs: int = setting(1280, "In it, `max_inputs` is at most this.", minimum=1)
+    quick_columns: int = setting(8000, "In it, the most patches sampled.", minimum=1)
+    quick_search_inputs: int = setting(200, "In it, wider layers skip scale search and descent.", minimum=0)
     pooled_weight: float = setting(
-        5.0, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
+        2.5, "Extra weight on the error of each sample's mean, which pooling does not average out.", minimum=0
     )
     correct_shortcut: bool = setting(True, "Let a residual branch also undo its shortcut's error.")
 
@@ -115,7 +116,7 @@ class FinetuneSettings:
     scarcity_slowdown: float = setting(
         20.0, "Slows the weights of a layer that has few patches for each of its inputs.", minimum=0
     )
-    pooled_weight: float = setting(5.0, "Extra weight on the error of each sample's mean.", minimum=0)
+    pooled_weight: float = setting(2.5, "Extra weight on the error of each sample's mean.", minimum=0)
     step_positions: int = setting(
         0,
         "A step takes fewer samples if the block's output would have more positions; 0 is no limit.",

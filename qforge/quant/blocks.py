@@ -7,7 +7,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from qforge.graph import has_weights, name_of
-from qforge.quant.op_rules import ACTIVATIONS, is_float
+from qforge.quant.op_rules import ACTIVATIONS, GLOBAL_MEANS, is_float
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,16 @@ class Block:
 def find_blocks(nodes: Sequence[ir.Node], outputs: Collection[str], most_layers: int) -> list[Block]:
     """Each block ends where the fewest tensors are live, so a residual unit stays whole if it fits.
 
-    Among such places it takes the most layers, and then stops at once: pooling that follows would
-    leave too few values to judge the block by. Nodes ahead of a block's first layer go by themselves,
-    so that training does not run them again and again.
+    Among such places it takes the most layers, and then stops at once. It never goes on past a mean that
+    all the data pass through, which would leave so few values that the block learned them by heart. Nodes
+    ahead of a block's first layer go by themselves, so that training does not run them again and again.
     """
     widths = _live_counts(nodes)
     cuts, start = [], 0
     while layers := [index for index in range(start, len(nodes)) if has_weights(nodes[index])]:
         limit = layers[most_layers] if len(layers) > most_layers else len(nodes)
+        pools = (i for i in range(layers[0], limit) if nodes[i].op_type in GLOBAL_MEANS and widths[i + 1] == 1)
+        limit = next(pools, limit)
         ranked = [
             (_splits_activation(nodes, end), widths[end], -sum(i < end for i in layers[:most_layers]), end)
             for end in range(layers[0] + 1, limit + 1)

@@ -27,6 +27,8 @@ ACTIVATIONS = CLAMPS | {
 BOUNDED = frozenset({"Sigmoid", "HardSigmoid", "Tanh", "Softmax"})
 """The rare large value is the signal here, so no calibration method may clip it."""
 
+GLOBAL_MEANS = frozenset({"GlobalAveragePool", "ReduceMean"})
+
 NORMS = frozenset({"LayerNormalization", "RMSNormalization", "GroupNormalization", "InstanceNormalization"})
 
 _ONLY_FIRST_INPUT_IS_DATA = NORMS | {"Clip", "Resize", "Pad", "Pow"}

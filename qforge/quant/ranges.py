@@ -13,7 +13,7 @@ from qforge.errors import UserError
 from qforge.graph import Samples, attribute, name_of, npu_outputs
 from qforge.quant.annotate import Annotation
 from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
-from qforge.quant.op_rules import BOUNDED, CLAMPS, sole_reader
+from qforge.quant.op_rules import BOUNDED, CLAMPS, GLOBAL_MEANS, sole_reader
 
 _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
 
@@ -38,7 +38,7 @@ def _is_averaged(value: ir.Value) -> bool:
     """Whether all of it goes into a global mean, which averages rounding out, but not clipping."""
     while reader := sole_reader(value):
         if reader.op_type not in CLAMPS | {"Add"}:
-            return reader.op_type in ("GlobalAveragePool", "ReduceMean")
+            return reader.op_type in GLOBAL_MEANS
         value = reader.outputs[0]
     return False
 

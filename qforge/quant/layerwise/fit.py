@@ -117,7 +117,7 @@ class LayerFitter:
 
 def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerMatrix, int]:
     """How the layer is sliced, and the patches to sample. Fine weights lose nothing to rough statistics."""
-    quick = bits > constants.search_bits
+    quick = bits >= constants.quick_bits
     matrix = LayerMatrix(
         node, min(constants.max_inputs, constants.quick_inputs) if quick else constants.max_inputs
     )

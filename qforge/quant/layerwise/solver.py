@@ -32,10 +32,10 @@ class Solver(LayerMethod):
         correction = _correction(covariance, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
         target = ordered(problem.weight) + correction
 
-        narrow = problem.matrix.inputs <= constants.search_inputs
-        thorough = narrow or problem.dtype.bits <= constants.search_bits
+        inputs = problem.matrix.inputs
+        thorough = problem.dtype.bits < constants.quick_bits or inputs <= constants.quick_search_inputs
         candidates = self._candidates(problem, target, constants.scale_candidates if thorough else 1)
-        if narrow:
+        if thorough and inputs <= constants.search_inputs:
             errors = _errors_after_feedback(problem, target, factor, candidates)
         else:
             errors = [
@@ -120,7 +120,7 @@ def _errors_after_feedback(
 
 
 def _rough_error(problem: LayerProblem, target: Tensor, hessian: Tensor, grid: _Grid, power: float) -> Tensor:
-    """Nearest rounding's error, weighted by each input's variance. A power above 2 discourages clipping."""
+    """Nearest rounding's error, weighted by each input's variance. A higher power clips less."""
     scale = problem.spread(grid[0])[:, None]
     error = (
         (problem.round(target.mT, *grid).mT - target / scale)
