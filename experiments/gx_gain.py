@@ -13,7 +13,6 @@ import onnx
 import torch
 
 from qforge import load_config
-from qforge.analysis.similarity import Similarity
 from qforge.config import BuildConfig
 from qforge.data import open_calibration, open_evaluation
 from qforge.engine.network import FLOAT, Hooks, Network
@@ -23,6 +22,7 @@ from qforge.models import resolve_model
 from qforge.quant.equalize.equalizers import equalize
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.quantize import quantize
+from qforge.quant.similarity import Similarity
 from qforge.targets import select_target
 
 CORES = {

@@ -20,7 +20,10 @@ quant:
   finetune_epochs: 20000
   finetune_batch_size: 32
   finetune_lr: 1.0e-3
+  crops:
+    fill_to: 0
   finetune:
+    step_positions: 0
     rounding_rate: 1
     weight_scale_rate: 0
     bias_rate: 0

@@ -15,3 +15,7 @@ enable_auto: false
 finetune_epochs: 200
 finetune_batch_size: 4
 finetune_block_size: 1
+crops:
+  fill_to: 384
+finetune:
+  step_positions: 1500

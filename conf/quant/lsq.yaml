@@ -14,3 +14,9 @@ enable_lsq: true
 enable_auto: false
 finetune_epochs: 200
 finetune_batch_size: 4
+crops:
+  fill_to: 384
+finetune:
+  step_positions: 1500
+  regularization: 1.0
+  regularization_growth: 2

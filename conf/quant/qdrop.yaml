@@ -14,3 +14,7 @@ enable_lsq: false
 enable_auto: false
 finetune_epochs: 200
 finetune_batch_size: 4
+crops:
+  fill_to: 384
+finetune:
+  step_positions: 1500

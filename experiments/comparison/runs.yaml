@@ -11,6 +11,7 @@ resnet18:
   - quant=solve target=ax650 quant.weight_bits=4
   - quant=adaround target=ax650 quant.weight_bits=4
   - quant=solve target=generic quant.weight_bits=4
+  - quant=solve target=generic quant.weight_bits=4 quant.crops.fill_to=384
   - quant=brecq target=generic quant.weight_bits=4
   - quant=qdrop target=generic quant.weight_bits=4
   - quant=lsq target=generic quant.weight_bits=4
@@ -28,6 +29,7 @@ efficientnet_lite0:
   - quant=minmax target=ax650
   - quant=solve target=ax650
   - quant=solve target=generic quant.weight_bits=4
+  - quant=solve target=generic quant.weight_bits=4 quant.crops.fill_to=384
   - quant=adaround target=generic quant.weight_bits=4
   - quant=brecq target=generic quant.weight_bits=4
   - quant=qdrop target=generic quant.weight_bits=4

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import qforge
-from qforge.analysis.similarity import Similarity
 from qforge.data import SampleSet, open_calibration, open_evaluation
 from qforge.frontend.reference import ReferenceSession
 from qforge.graph import TensorSpec
+from qforge.quant.similarity import Similarity
 
 _INPUT = [TensorSpec("input", (1, 3, 224, 224), np.dtype("float32"))]
 _CALIBRATION_SIZE = 128
@@ -108,9 +108,10 @@ class Bench:
 
 
 def _measure(command: list[str], folder: Path) -> dict[str, float]:
+    cold = os.environ | {"QFORGE_CACHE": str(folder / "cache")}
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
         started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, cwd=folder)
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr, cwd=folder, env=cold)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
     process.returncode = os.waitstatus_to_exitcode(status)

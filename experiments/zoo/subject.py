@@ -17,6 +17,7 @@ from qforge.data import open_calibration
 from qforge.frontend import load_model
 from qforge.frontend.reference import ReferenceSession
 from qforge.graph import TensorSpec, input_specs
+from qforge.quant.similarity import Similarity
 
 
 @dataclass
@@ -85,5 +86,6 @@ class Subject:
 
 
 def sqnr_db(exact: np.ndarray, rounded: np.ndarray) -> float:
-    signal, noise = (np.square(x, dtype=np.float64).sum() for x in (exact, rounded - exact))
-    return float(10 * np.log10(signal / max(noise, signal * 1e-20)))
+    similarity = Similarity()
+    similarity.add(exact, rounded)
+    return similarity.sqnr_db

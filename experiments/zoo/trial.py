@@ -23,7 +23,9 @@ def run_trial(subject: Subject, method: str, target: str, split: str, overrides:
         quantize_with_onnxruntime(subject, quantized)
         result = {"peak_gb": _peak_gb()}
     else:
-        config = subject.config(f"quant={method}", f"target={target}", f"output_dir={folder}", *overrides)
+        config = subject.config(
+            f"quant={method}", f"target={target}", f"output_dir={folder}", "cache.enabled=false", *overrides
+        )
         auto = qforge.build(config).metrics.get("auto")
         result = {"peak_gb": _peak_gb(), "simulator_db": _simulator_against_qdq(subject, config, split)}
         if auto:

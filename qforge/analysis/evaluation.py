@@ -8,12 +8,12 @@ import numpy as np
 
 from qforge import events
 from qforge.analysis.predictions import float_predictions, predictions
-from qforge.analysis.similarity import Similarity
 from qforge.data import SampleSet
 from qforge.engine.network import Network
 from qforge.errors import UserError
 from qforge.graph import name_of, shape_of
 from qforge.quant.plan import QuantPlan
+from qforge.quant.similarity import Similarity
 
 
 def check_labels(original: Network, samples: SampleSet) -> None:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from qforge import events
-from qforge.analysis.similarity import Similarity
 from qforge.engine.network import Network, Tensors
 from qforge.graph import Sample, name_of
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.op_rules import ABSORBS_CLAMP, CLAMPS, sole_reader
 from qforge.quant.plan import Edge, QuantPlan
+from qforge.quant.similarity import Similarity
 from qforge.runtime import simulator
 from qforge.runtime.program import Program
 

@@ -90,14 +90,16 @@ class EasyQuantSettings:
 @dataclass
 class FinetuneSettings:
     rounding_rate: float = setting(600.0, "Rate of the rounding logits, times `finetune_lr`.", minimum=0)
-    weight_rate: float = setting(10.0, "LSQ: rate of the weights in codes, times `finetune_lr`.", minimum=0)
+    weight_rate: float = setting(50.0, "LSQ: rate of the weights in codes, times `finetune_lr`.", minimum=0)
     weight_scale_rate: float = setting(
         3.0, "Rate of the weights' log-scales, times `finetune_lr`.", minimum=0
     )
     bias_rate: float = setting(5.0, "Rate of the biases in output spreads, times `finetune_lr`.", minimum=0)
     step_rate: float = setting(2.0, "Rate of the activations' log-steps, times `finetune_lr`.", minimum=0)
     offset_rate: float = setting(1.0, "LSQ+: rate of the zero points in ranges; 0 is plain LSQ.", minimum=0)
-    regularization: float = setting(1.5, "Weight of the term that drives roundings to 0 or 1.", minimum=0)
+    regularization: float = setting(
+        1.5, "Weight of the term that drives weights onto their codes.", minimum=0
+    )
     regularization_growth: float = setting(
         10.0, "The factor by which that weight grows until the last step.", minimum=1
     )

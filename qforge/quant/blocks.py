@@ -53,7 +53,9 @@ def find_blocks(nodes: Sequence[ir.Node], outputs: Collection[str], most_layers:
     cuts, start = [], 0
     while layers := [index for index in range(start, len(nodes)) if has_weights(nodes[index])]:
         limit = layers[most_layers] if len(layers) > most_layers else len(nodes)
-        pools = (i for i in range(layers[0], limit) if nodes[i].op_type in GLOBAL_MEANS and widths[i + 1] == 1)
+        pools = (
+            i for i in range(layers[0], limit) if nodes[i].op_type in GLOBAL_MEANS and widths[i + 1] == 1
+        )
         limit = next(pools, limit)
         ranked = [
             (_splits_activation(nodes, end), widths[end], -sum(i < end for i in layers[:most_layers]), end)

@@ -16,7 +16,7 @@ _SMALLEST_SIDE = 32
 
 
 class WithCrops:
-    """Each sample, then its crops: side by side, so that no split of the samples has an image in both parts."""
+    """Each sample, then its crops: side by side, so that a split of the samples keeps them together."""
 
     def __init__(self, samples: Samples, inputs: list[TensorSpec], settings: CropSettings, seed: int) -> None:
         self._samples = samples

@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from qforge.analysis.similarity import HEALTHY_DB
 from qforge.events import Advance, Sink
+from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.figures import score, size
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0

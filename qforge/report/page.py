@@ -10,7 +10,6 @@ from typing import Any
 
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.distribution import DRAWN_WEIGHTS
-from qforge.analysis.similarity import HEALTHY_DB
 from qforge.analysis.survey import DRAWN_PER_SAMPLE
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
@@ -18,6 +17,7 @@ from qforge.lowering.compiler import Compiled
 from qforge.lowering.hardware import Hardware
 from qforge.models import DEMO
 from qforge.models.named import models_folder
+from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.charts import Axis
 from qforge.report.dashboards import emit_dashboards
 from qforge.report.figures import settings_of

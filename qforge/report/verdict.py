@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from qforge.analysis.diagnoses.diagnosis import Diagnosis, as_data
-from qforge.analysis.similarity import HEALTHY_DB
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.quant.learning.recipe import chosen_recipes
+from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.figures import counted, figures_of, score, size
 
 _TOLERATED_TOP1_LOSS = 1.0

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from qforge import pipeline
-from qforge.analysis.similarity import Similarity
 from qforge.errors import UserError
 from qforge.frontend.reference import ReferenceSession
 from qforge.quant.plan_file import load_plan
+from qforge.quant.similarity import Similarity
 from tests.analysis.builds import normal, project, small_cnn, sqnr, strict_json, weights
 from tests.export.models import as_written
 

@@ -86,7 +86,15 @@ quant.solver.largest_scale: quant/test_quantize.py::test_each_setting_changes_th
 quant.solver.search_inputs: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.error_power: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.descent_sweeps: quant/test_quantize.py::test_each_setting_changes_the_plan
-quant.solver.search_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.quick_bits: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.quick_inputs: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.quick_columns: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.solver.quick_search_inputs: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.finetune.step_positions: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.crops.fill_to: quant/test_crops.py::test_each_setting_changes_the_plan
+quant.crops.smallest: quant/test_crops.py::test_each_setting_changes_the_plan
+quant.crops.largest: quant/test_crops.py::test_each_setting_changes_the_plan
+quant.crops.mirror: quant/test_crops.py::test_each_setting_changes_the_plan
 quant.solver.pooled_weight: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.solver.correct_shortcut: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.easy_quant.candidates: quant/test_quantize.py::test_each_setting_changes_the_plan

@@ -48,6 +48,16 @@ def test_blocks_of_a_residual_network(most_layers, expected):
     assert layer_names(residual(), most_layers) == expected
 
 
+@pytest.mark.parametrize(("last", "layers"), [("Tanh(c)", [1, 1]), ("Mul(c, a)", [2])])
+def test_a_block_ends_at_a_classifiers_pooling_but_not_at_a_squeeze_and_excitations(last, layers):
+    model = parse(
+        f"g ({TENSOR} x) => (float[1,2,n] y)"
+        f" {{ a = Conv(x, w)  b = GlobalAveragePool(a)  c = Conv(b, v)  y = {last} }}",
+        w=(2, 2, 1), v=(2, 2, 1),
+    )  # fmt: skip
+    assert [len(names) for names in layer_names(model, 4)] == layers
+
+
 def test_attention_stays_whole():
     assert layer_names(transformer(), 4) == [["query", "key", "value", "project"], ["expand", "shrink"]]
 

@@ -221,7 +221,8 @@ PLAIN = given()
 SAMPLING = given(
     enable_solver=True, solver={"columns": 200, "min_columns_per_input": 1, "max_columns_per_input": 512}
 )
-WIDE = given(enable_solver=True, solver={"search_inputs": 0, "search_bits": 7})
+WIDE = given(enable_solver=True, solver={"search_inputs": 0, "quick_search_inputs": 0})
+QUICK = given(enable_solver=True, solver={"quick_bits": 3})
 SOLVING = given(
     enable_solver=True, solver={"search_inputs": 200, "correct_shortcut": True, "pooled_weight": 0}
 )
@@ -281,7 +282,11 @@ CHANGES = {
     "solver.error_power": (WIDE, 7),
     "solver.shrinkage": (SOLVING, 0),
     "solver.descent_sweeps": (SOLVING, 0),
-    "solver.search_bits": (WIDE, 3),
+    "solver.quick_bits": (WIDE, 3),
+    "solver.quick_inputs": (QUICK, 10),
+    "solver.quick_columns": (QUICK, 50),
+    "solver.quick_search_inputs": (QUICK, 0),
+    "finetune.step_positions": (BRECQ, 1),
     "solver.pooled_weight": (SOLVING, 30),
     "solver.correct_shortcut": (SOLVING, False),
     "easy_quant.candidates": (EASY, 3),
@@ -305,6 +310,7 @@ CHANGES = {
 }
 TESTED_APART = {
     *("memory_budget_gb", "extra_methods", "observer.softmax_depth", "enable_auto"),
+    *("crops.fill_to", "crops.smallest", "crops.largest", "crops.mirror"),
     *("finetune.fast_path", "finetune.tf32"),  # they change only the speed, and only on a GPU
 }
 

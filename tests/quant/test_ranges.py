@@ -49,6 +49,18 @@ def test_a_pads_fill_value_is_in_range():
     assert run_torch(model, samples, calibrated(model, samples))["y"].max() == pytest.approx(9)
 
 
+@pytest.mark.parametrize("mean", ["GlobalAveragePool(r)", "ReduceMean(r, axes)"])
+def test_no_method_clips_what_goes_straight_into_a_global_mean(mean):
+    model = parse(
+        "g (float[1,2,4,4] x) => (float[1,2,1,1] y)"
+        f" {{ a = Conv(x, w)  b = Conv(a, v)  s = Add(a, b)  r = Relu(s)  y = {mean} }}",
+        w=(2, 2, 1, 1), v=(2, 2, 1, 1), axes=[2, 3],
+    )  # fmt: skip
+    samples = random_samples(model, 8)
+    whole, clipped = calibrated(model, samples), calibrated(model, samples, **CLIPPING)
+    assert [clipped.tensor_grid(name) == whole.tensor_grid(name) for name in "abr"] == [False, True, True]
+
+
 def test_no_method_clips_the_ends_constants_logits_or_probabilities():
     samples = random_samples(transformer(), 8)
     whole, clipped = calibrated(transformer(), samples), calibrated(transformer(), samples, **CLIPPING)

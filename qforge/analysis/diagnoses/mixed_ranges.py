@@ -9,12 +9,12 @@ import onnx_ir as ir
 import torch
 
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis
-from qforge.analysis.similarity import Similarity
 from qforge.engine.network import Network
 from qforge.graph import Sample, name_of
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.op_rules import is_float
 from qforge.quant.plan import QuantPlan
+from qforge.quant.similarity import Similarity
 
 _REARRANGING = ("Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _FEWEST_STEPS = 16  # a slice that spans fewer has lost four of its bits, or all

@@ -12,7 +12,6 @@ import torch
 from qforge import events
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis
 from qforge.analysis.layers import Layer, LayerError
-from qforge.analysis.similarity import HEALTHY_DB, Similarity
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Network
 from qforge.graph import Sample, name_of
@@ -22,6 +21,7 @@ from qforge.quant.learning.recipe import chosen_recipes
 from qforge.quant.op_rules import SHARES_GRID
 from qforge.quant.plan import Edge, QuantPlan
 from qforge.quant.scheme import Scheme
+from qforge.quant.similarity import HEALTHY_DB, Similarity
 
 _SUSPECTS = 16  # each costs two runs of the model
 _LEAST_SHARE = 0.05  # of the worst cause's noise

@@ -14,8 +14,7 @@ from qforge.errors import UserError
 from qforge.graph import Sample, Samples
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.plan import QuantPlan
-
-_LEAST_RATIO = 1e-20
+from qforge.quant.similarity import Similarity
 
 
 @dataclass(frozen=True)
@@ -94,9 +93,6 @@ class Holdout:
 
 
 def _compare(exact: Tensor, rounded: Tensor) -> Fidelity:
-    x, y = exact.double().flatten(), rounded.double().flatten().nan_to_num(0, 0, 0)
-    signal, noise = float(x @ x), float((y - x).square().sum())
-    ratio = noise / signal if signal else float(noise > 0)
-    lengths = math.sqrt(signal * float(y @ y))
-    cosine = min(float(x @ y) / lengths, 1.0) if lengths else float(not noise)
-    return Fidelity(-10 * math.log10(max(ratio, _LEAST_RATIO)), cosine)
+    similarity = Similarity()
+    similarity.add(exact.double().cpu().numpy(), rounded.double().nan_to_num(0, 0, 0).cpu().numpy())
+    return Fidelity(similarity.sqnr_db, similarity.cosine)

@@ -153,7 +153,7 @@ class BlockLearner:
                 load(task.before.float, mixed, rows),
             )
 
-        if recipe.weights is RoundingLayer and constants.relative_regularization:
+        if constants.relative_regularization:
             set_stiffness(model, [batch_for(step % len(order)) for step in range(_PROBES)], self._objective)
         return Training(
             model, recipe, self._settings,

@@ -11,6 +11,7 @@ from qforge.engine.fake_quant import OVERSHOOT, STRETCH, Arithmetic, LearnedQuan
 from qforge.engine.network import in_conv_order
 from qforge.quant.plan import Grid, LayerWeights
 
+CURVATURE_PER_STIFFNESS = 8
 _SHORT_OF_A_TIE = 0.49  # nearer, and FP32 makes a tie of it at 16 bits
 
 
@@ -26,6 +27,8 @@ class LearnedLayer:
     """Weights = steps · scale. Scales learn as logarithms, so they stay positive and need one rate."""
 
     latent: Tensor
+    stiffness: Tensor | None = None
+    """Multiplies the regulariser of each weight."""
 
     def __init__(self, layer: LayerWeights, ideal: Tensor, output_spread: Tensor, leaning: float) -> None:
         def tensor(array: np.ndarray) -> Tensor:
@@ -53,6 +56,10 @@ class LearnedLayer:
     def whole_steps(self) -> Tensor:
         raise NotImplementedError
 
+    def slope(self) -> Tensor | float:
+        """Of the steps against `latent`."""
+        return 1.0
+
     def weight_and_bias(self, steps: Tensor) -> tuple[Tensor, Tensor]:
         return steps * (self._scale * self.log_gain.exp()), self._bias + self.bias_shift * self._bias_unit
 
@@ -72,9 +79,6 @@ class LearnedLayer:
 class RoundingLayer(LearnedLayer):
     """AdaRound: each weight lies between two neighbouring codes, and learns which of them to take."""
 
-    stiffness: Tensor | None = None
-    """Multiplies the regulariser of each weight."""
-
     def _start(self, steps: Tensor, lean: Tensor) -> None:
         self._floor = (steps + lean).floor().clamp(self._lowest, self._highest - 1)
         fraction = (steps + lean - self._floor).clamp(0.01, 0.99)  # at 0 or 1 there is no gradient
@@ -88,6 +92,10 @@ class RoundingLayer(LearnedLayer):
 
     def whole_steps(self) -> Tensor:
         return self._floor + (self.latent >= 0)
+
+    def slope(self) -> Tensor:
+        sigmoid = self.latent.sigmoid()
+        return STRETCH * sigmoid * (1 - sigmoid)
 
     def penalty(self, annealing: Annealing) -> Tensor:
         """The regulariser, in the loss's units. Training needs only its gradient."""
@@ -106,7 +114,14 @@ class FreeLayer(LearnedLayer):
         self.latent = steps + lean
 
     def steps(self, annealing: Annealing, arithmetic: Arithmetic) -> Tensor:
-        return self.latent + (self.whole_steps() - self.latent.detach())
+        shortfall = self.whole_steps() - self.latent.detach()
+        steps = self.latent + shortfall
+        if (stiffness := self.stiffness) is not None and steps.requires_grad:
+            # Left alone, weights gather at the borders between codes and flip to and fro (arXiv:2203.11086).
+            # Pulled to its code by its own curvature, a weight crosses only if that lowers the loss.
+            pull = CURVATURE_PER_STIFFNESS * annealing.strength
+            steps.register_hook(lambda grad: (grad / stiffness).addcmul_(shortfall, pull, value=-1))
+        return steps
 
     def whole_steps(self) -> Tensor:
         return self.latent.detach().round().clamp_(self._lowest, self._highest)

@@ -7,15 +7,14 @@ line between the two codes: a weaker term leaves the weight undecided, a stronge
 import torch
 from torch import Tensor
 
-from qforge.engine.fake_quant import STRETCH
 from qforge.quant.learning.objective import Objective
-from qforge.quant.learning.parameters import RoundingLayer
+from qforge.quant.learning.parameters import CURVATURE_PER_STIFFNESS
 from qforge.quant.learning.training import Batch, BlockModel
 
 
 def set_stiffness(model: BlockModel, batches: list[Batch], objective: Objective) -> None:
     """H is the mean squared gradient of random directions in the block's outputs."""
-    layers = [layer for layer in model.layers.values() if isinstance(layer, RoundingLayer)]
+    layers = model.layers.values()
     latents = [layer.latent.requires_grad_() for layer in layers]
     totals = [torch.zeros_like(latent) for latent in latents]
     for batch in batches:
@@ -25,8 +24,8 @@ def set_stiffness(model: BlockModel, batches: list[Batch], objective: Objective)
         ):
             total.addcmul_(gradient, gradient)
     for layer, total in zip(layers, totals, strict=True):
-        sigmoid = layer.latent.requires_grad_(False).sigmoid()
-        layer.stiffness = _smoothed(total / (STRETCH * sigmoid * (1 - sigmoid)).square()) / (8 * len(batches))
+        layer.latent.requires_grad_(False)
+        layer.stiffness = _smoothed(total / layer.slope() ** 2) / (CURVATURE_PER_STIFFNESS * len(batches))
 
 
 def _smoothed(curvature: Tensor) -> Tensor:

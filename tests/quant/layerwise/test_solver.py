@@ -91,16 +91,22 @@ def test_the_size_of_the_data_does_not_matter(gain):
     assert actual == pytest.approx(expected, abs=0.5)
 
 
-def test_a_noisy_channel_gets_back_the_variance_that_least_squares_takes_from_it():
-    model = linear(np.random.default_rng(0).normal(size=(3, 6)), np.zeros(3))
+@pytest.mark.parametrize(
+    ("after", "restored"),
+    [("y = Tanh(h)", True), ("s = Add(h, x)  y = Tanh(s)", True), ("y = Add(h, x)", False)],
+)
+def test_only_before_an_activation_a_channel_gets_back_the_variance_that_least_squares_takes(after, restored):
+    model = parse(f"g (float[1,6] x) => (float[1,6] y) {{ h = MatMul(x, w)  {after} }}", w=(6, 6))
     samples = random_samples(model, 512)
 
     def spread(restore_gain):
         plan = solved(model, samples, {"restore_gain": restore_gain}, weight_bits=2, activation_bits=16)
-        return run_torch(model, samples, plan)["y"].std(0) / run_torch(model, samples)["y"].std(0)
+        return run_torch(model, samples, plan, ["h"])["h"].std(0) / run_torch(model, samples, None, ["h"])[
+            "h"
+        ].std(0)
 
     assert spread(0).mean() < 0.99
-    np.testing.assert_allclose(spread(0.5), 1, atol=0.01)
+    assert spread(0.5).mean() == (pytest.approx(1, abs=0.005) if restored else spread(0).mean())
 
 
 def test_inherited_error_that_cannot_be_predicted_is_left_alone():

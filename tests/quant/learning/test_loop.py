@@ -9,7 +9,7 @@ import qforge
 from qforge.engine.network import Network
 from qforge.quant.quantize import quantize
 from tests.graphs import CPU, GENERIC, calibrated, contents, parse, random_samples, sqnr_db
-from tests.quant.models import assert_sound, every_layer, residual, transformer, two_ways
+from tests.quant.models import assert_sound, every_layer, linear, residual, transformer, two_ways
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -57,6 +57,31 @@ def test_adaround_earns_a_wide_margin_by_choosing_between_neighbouring_codes_alo
         np.testing.assert_array_equal(layer.scale, nearest.weights[name].scale)
         in_steps = model.graph.node(name).inputs[1].const_value.numpy() / layer.scale[:, None, None, None]
         assert np.abs(layer.codes - in_steps).max() < 1.001
+
+
+def test_lsq_improves_on_the_solver_only_when_its_weights_are_pulled_onto_their_codes():
+    samples, new = training_and_new_samples()
+    solved = calibrated(residual(), samples, enable_solver=True, **COARSE)
+    pulled, free = (
+        learned(
+            "LSQ", residual(), samples, 200, init="solve", finetune={"holdout": 0, "regularization": strength}
+        )
+        for strength in (1.5, 0)
+    )
+    assert (
+        sqnr_db(residual(), pulled, new)
+        > max(sqnr_db(residual(), plan, new) for plan in (solved, free)) + 0.1
+    )
+
+
+def test_the_regularisers_curve_is_the_papers_sum(heard):
+    """With nothing trained, the one weight off the grid stays a quarter of the way between two codes."""
+    model = linear(np.array([[3.0, 1.25]]), np.zeros(1))
+    constants = {"relative_regularization": False, "regularization": 0.5, "regularization_growth": 1}
+    constants |= {"beta_start": 2, "rounding_rate": 0}
+    learned("AdaRound", model, random_samples(model, 4), 1, finetune=constants)
+    on_a_code = 1 - 0.98**2  # it starts at 0.99, to have a gradient
+    assert heard.scalars["AdaRound/layer/regularizer"] == pytest.approx([0.5 * (0.75 + on_a_code)], rel=1e-4)
 
 
 def test_the_default_schedule_decides_nearly_every_rounding(heard):
