@@ -14,6 +14,6 @@ hydra:
     params:
       quant.observer.error_power: interval(1.5, 4)
       quant.solver.damping: tag(log, interval(0.001, 0.3))
-      quant.solver.scarcity_damping: interval(0, 1)
+      quant.solver.scarcity_damping: interval(0, 3)
       quant.solver.restore_gain: interval(0, 1)
       quant.enable_balancing: choice(false, true)
