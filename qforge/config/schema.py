@@ -264,7 +264,6 @@ class ModelConfig:
 class CalibrationConfig:
     dataset: str | None = setting(None, "Replaces every input's `calibration_dataset`.")
     size: int | None = setting(None, "Replaces every input's `calibration_size`.", minimum=-1)
-    shuffle: bool = setting(False, "Let `seed` choose the samples; off, they are the first ones.")
     mean: list[float] | None = setting(None, "Replaces every input's `calibration_mean`.")
     std: list[float] | None = setting(None, "Replaces every input's `calibration_std`.")
     format: DataFormat | None = setting(None, "Replaces every input's `calibration_format`.")
@@ -279,6 +278,7 @@ class CalibrationConfig:
     crop_ratio: float = setting(
         0.875, "The share of the shorter side that `center_crop` keeps.", minimum=0.01, maximum=1
     )
+    shuffle: bool = setting(False, "Let `seed` choose the samples; off, they are the first ones.")
 
 
 @dataclass

@@ -85,6 +85,7 @@ class Network:
         self._sizes = {name: max(math.prod(shape_of(value)), 1) for name, value in self.activations.items()}
         self._largest = max(self._sizes.values())
         self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_ELEMENTS[device.type] // self._largest))
+        self._ran_out_of_memory = False
         self._kernels = {node: kernel_for(node) for node in self.nodes}
         self._layers = {node for node in self.nodes if has_weights(node)}
         self._weights = {name_of(node.inputs[1]) for node in self._layers}
@@ -93,6 +94,8 @@ class Network:
 
     def batch_size_for(self, tensors: Iterable[str]) -> int:
         """Larger for a stretch of small tensors, where a small batch would spend its time reading weights."""
+        if self._ran_out_of_memory:
+            return self.batch_size
         return min(
             _LARGEST_BATCH, self.batch_size * self._largest // max(map(self._sizes.__getitem__, tensors))
         )
@@ -159,9 +162,9 @@ class Network:
                 failure = error.with_traceback(None)  # the traceback would hold on to the tensors
             if make_room():
                 continue
-            if self.batch_size == 1:
+            if self.batch_size == 1 and self._ran_out_of_memory:
                 raise failure
-            self.batch_size //= 2
+            self.batch_size, self._ran_out_of_memory = max(1, self.batch_size // 2), True
             torch.cuda.empty_cache()
             events.note(f"Out of memory on {self.device}: going on with batches of {self.batch_size}.")
 

@@ -64,4 +64,12 @@ def _loose_modules() -> Iterable[Path]:
 
 
 def _contents(files: Iterable[Path]) -> list[str]:
-    return [fingerprint(file.read_bytes()) for file in sorted(set(files)) if file.is_file()]
+    digests = []
+    for file in sorted(set(files)):
+        try:
+            digests.append(fingerprint(file.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            continue
+        except OSError:  # loaded, yet unreadable now: nothing shows that it is still the same
+            digests.append(uuid.uuid4().hex)
+    return digests

@@ -3,6 +3,7 @@ import shutil
 import signal
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from tests.analysis.builds import normal, project, weights
 from tests.export.models import as_written
 from tests.reuse.results import results, spy
 
+BLOCKS = 5  # four layers, and the pooling ahead of the last
 SOLVE = {
     "target_hardware": "GENERIC",
     "compiler__emit_c": False,
@@ -138,7 +140,7 @@ def test_a_change_never_resumes(residual, change, monkeypatch):
     settings = SOLVE | (CHANGES[change](residual, monkeypatch) or {})
     fitted = spy(monkeypatch, Reconstruction, "_cross")
     residual.build(**settings)
-    assert len(fitted) == (2 if change == "nothing" else 4)
+    assert len(fitted) == (BLOCKS - 2 if change == "nothing" else BLOCKS)
 
 
 PLUGIN = """
@@ -152,7 +154,7 @@ class Mine(BiasCorrection):
 
 
 @pytest.mark.parametrize(
-    ("edited", "left"), [("notes.txt", 2), ("my_method.py", 4), ("shared_constants.py", 4)]
+    ("edited", "left"), [("notes.txt", BLOCKS - 2), ("my_method.py", BLOCKS), ("shared_constants.py", BLOCKS)]
 )
 def test_edited_plugin_code_never_resumes(residual, monkeypatch, request, edited, left):
     (residual.folder / "my_method.py").write_text(PLUGIN)
@@ -178,7 +180,7 @@ def test_a_kernel_without_a_source_file_never_resumes(residual, monkeypatch):
         residual.build(**SOLVE)
     fitted = spy(monkeypatch, Reconstruction, "_cross")
     residual.build(**SOLVE)
-    assert len(fitted) == 4
+    assert len(fitted) == BLOCKS
 
 
 def test_a_damaged_checkpoint_is_fitted_again(residual):
@@ -201,8 +203,8 @@ def test_a_failure_after_the_last_block_costs_no_fit_and_loses_no_warning(residu
     with events.listening(heard := events.Recorder()):
         residual.build(**SOLVE)
     assert not walks
-    assert heard.warnings.count("odd block") == 4
-    assert "Resuming: 4 of 4 blocks are in the checkpoint." in heard.notes
+    assert heard.warnings.count("odd block") == BLOCKS
+    assert f"Resuming: {BLOCKS} of {BLOCKS} blocks are in the checkpoint." in heard.notes
 
 
 def test_the_checkpoint_holds_each_layer_once(residual, monkeypatch):
@@ -210,4 +212,13 @@ def test_the_checkpoint_holds_each_layer_once(residual, monkeypatch):
         monkeypatch.setattr(pipeline, "to_qdq", lambda *_: 1 / 0)
         residual.build(**SOLVE)
     files = list((residual.folder / "out/.checkpoint").iterdir())
-    assert [file.read_bytes().count(b"/codes") for file in files] == [1] * 4
+    assert sorted(file.read_bytes().count(b"/codes") for file in files) == [0, 1, 1, 1, 1]
+
+
+def test_a_loaded_module_that_cannot_be_read_does_not_fail_a_build_and_is_never_trusted(
+    tmp_path, monkeypatch
+):
+    looping = tmp_path / "mine.py"
+    looping.symlink_to(looping)  # unreadable to root too
+    monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(__file__=str(looping)))
+    assert software.software([]) != software.software([])
