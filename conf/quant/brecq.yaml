@@ -12,12 +12,9 @@ enable_brecq: true
 enable_qdrop: false
 enable_lsq: false
 enable_auto: false
-finetune_epochs: 400
+finetune_epochs: 200
 finetune_batch_size: 4
 crops:
-  fill_to: 640
+  fill_to: 384
 finetune:
   step_positions: 1500
-  rounding_rate: 300
-  weight_scale_rate: 10
-  bias_rate: 10
