@@ -14,6 +14,7 @@ _COLUMNS = {
 }
 _FIELDS = ["model", "method", *_COLUMNS, "float_top1"]
 _PLOTTED = ("resnet18", "efficientnet_lite0")
+_LABEL_RISES = {"lsq": 17, "qdrop": 27, "adaround": -14}  # the learned methods lie close together
 
 Results = dict[tuple[str, str], dict[str, float]]
 
@@ -56,7 +57,9 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure((10, 4.2), layout="constrained")
     for axes, shown in zip(figure.subplots(1, len(_PLOTTED)), _PLOTTED, strict=True):
         for (model, method), figures in results.items():
-            other_setting = any(key in method for key in ("activation_bits", "calibration.size", "init"))
+            other_setting = any(
+                key in method for key in ("activation_bits", "calibration.size", "init", "crops")
+            )
             if model == shown and "seconds" in figures and not other_setting:
                 point = figures["seconds"], figures["sqnr_db"]
                 colour = "tab:orange" if method.startswith("peer=") else "tab:blue"
@@ -64,8 +67,8 @@ def plot(results: Results, path: Path) -> None:
                 marker = "s" if "weight_bits=4" in method else "o"
                 axes.scatter(*point, edgecolors=colour, facecolors=fill, marker=marker)
                 name = method.split()[0].partition("=")[2]
-                rise = -14 if name == "adaround" else 7  # it lies close to BRECQ
-                axes.annotate(name, point, xytext=(0, rise), textcoords="offset points", ha="center", size=8)
+                offset = (0, _LABEL_RISES.get(name, 7))
+                axes.annotate(name, point, xytext=offset, textcoords="offset points", ha="center", size=8)
         axes.set(title=shown, xscale="log", xlabel="seconds, whole process", ylabel="logit SQNR, dB")
         axes.margins(0.12)
         axes.tick_params(axis="x", which="minor", labelbottom=False)
