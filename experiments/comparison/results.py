@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 _COLUMNS = {
-    "sqnr_db": ("SQNR, dB", ".1f"),
+    "sqnr_db": ("SQNR, dB", ".2f"),
     "agreement": ("Agreement, %", ".1f"),
     "top1": ("Top-1, %", ".1f"),
     "threads": ("Threads", ".0f"),
@@ -78,6 +78,11 @@ def plot(results: Results, path: Path) -> None:
 
 
 def _short(method: str) -> str:
-    for long, short in (("quant.weight_bits=4", "W4"), (" quant.activation_bits=4", "A4"), ("target=", "")):
+    for long, short in (
+        ("quant.weight_bits=4", "W4"),
+        (" quant.activation_bits=4", "A4"),
+        ("target=", ""),
+        ("quant.crops", "crops"),
+    ):
         method = method.replace(long, short)
     return method.removeprefix("quant=")
