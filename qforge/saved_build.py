@@ -32,7 +32,7 @@ class QuantizedModel:
     original: ir.Model
     """The canonical graph, rewritten to the target's limits."""
     model: ir.Model
-    """The graph that `plan` describes: `original`, unless an equaliser rescaled its channels."""
+    """The graph that `plan` describes: `original`, unless an equaliser changed its constants."""
     plan: QuantPlan
 
     def save(self, folder: Path) -> None:

@@ -16,6 +16,7 @@ quant:
   symmetric_weights: false
   end_layer_bits: 8
   conv_bias_data_type: FP32
+  enable_rotation: false
   init: nearest
   finetune_epochs: 20000
   finetune_batch_size: 32

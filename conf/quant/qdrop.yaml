@@ -3,6 +3,7 @@
 calibration_method: MSE
 enable_smooth_quant: false
 enable_equalization: false
+enable_rotation: true
 enable_balancing: false
 enable_easy_quant: false
 enable_solver: false

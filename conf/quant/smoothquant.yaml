@@ -3,6 +3,7 @@
 calibration_method: MinMax
 enable_smooth_quant: true
 enable_equalization: false
+enable_rotation: false
 enable_balancing: false
 enable_easy_quant: false
 enable_solver: false

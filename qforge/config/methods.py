@@ -154,6 +154,7 @@ class MethodSettings:
         4.0, "Host memory to stay under; cached activations beyond half of it go to disk.", minimum=0
     )
     enable_equalization: bool = setting(False, "Cross-layer equalisation of the weights' ranges.")
+    enable_rotation: bool = setting(False, "Mix the channels between layers that have no activation between.")
     enable_balancing: bool = setting(False, "Even out the channels of each activation, from the data.")
     enable_solver: bool = setting(False, "Choose weights, scales and biases in closed form.")
     enable_bias_correction: bool = setting(False, "Remove each layer's mean error through its bias.")

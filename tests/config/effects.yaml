@@ -44,6 +44,7 @@ quant.symmetric_weights: quant/test_quantize.py::test_each_setting_changes_the_p
 quant.symmetric_activations: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.memory_budget_gb: quant/test_quantize.py::test_spilling_to_disk_gives_the_same_plan_and_leaves_no_file
 quant.enable_equalization: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.enable_rotation: quant/equalize/test_rotation.py::test_it_helps_weights_with_outliers
 quant.enable_balancing: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.enable_solver: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.enable_bias_correction: quant/test_quantize.py::test_each_setting_changes_the_plan

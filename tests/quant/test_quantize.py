@@ -11,6 +11,7 @@ import torch
 from qforge.config.methods import MethodSettings
 from qforge.engine import network as engine
 from qforge.engine.network import Network
+from qforge.errors import UserError
 from qforge.export.qdq import to_qdq
 from qforge.quant.equalize.equalizers import equalize
 from qforge.quant.quantize import quantize
@@ -309,7 +310,7 @@ CHANGES = {
     "finetune.holdout": (BRECQ, 0.5),
 }
 TESTED_APART = {
-    *("memory_budget_gb", "extra_methods", "observer.softmax_depth", "enable_auto"),
+    *("memory_budget_gb", "extra_methods", "observer.softmax_depth", "enable_auto", "enable_rotation"),
     *("crops.fill_to", "crops.smallest", "crops.largest", "crops.mirror"),
     *("finetune.fast_path", "finetune.tf32"),  # they change only the speed, and only on a GPU
 }
@@ -335,3 +336,10 @@ def test_that_covers_every_setting_of_the_methods():
     for name, value in vars(MethodSettings()).items():
         keys |= {f"{name}.{field.name}" for field in fields(value)} if is_dataclass(value) else {name}
     assert {key for key in keys if not key.startswith("auto.")} - CHANGES.keys() == TESTED_APART
+
+
+@pytest.mark.parametrize("method", ["enable_solver", "enable_easy_quant", "enable_bias_correction"])
+def test_values_too_large_to_square_are_refused_by_the_layers_name(method):
+    samples = [{"x": sample["x"] * 1e25} for sample in random_samples(residual(), 4)]
+    with pytest.raises(UserError, match="node 'stem' are too large"):
+        planned(residual(), samples, **{method: True})

@@ -1,4 +1,4 @@
-"""Cross-layer equalisation, SmoothQuant and channel balancing: three ways to pick the same divisors."""
+"""Rewrites that keep the float outputs: rotation, and three ways to pick a divisor for each channel."""
 
 import math
 from itertools import islice
@@ -14,6 +14,7 @@ from qforge.errors import CheckFailed
 from qforge.graph import Samples, has_weights, name_of
 from qforge.quant.equalize.regions import Region, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
+from qforge.quant.equalize.rotation import rotate
 
 _TINY = 1e-8
 _CHECKED_SAMPLES = 2
@@ -27,13 +28,14 @@ def equalize(network: Network, samples: Samples, settings: QuantConfig) -> Netwo
     """The network after each equaliser that is switched on; itself if they change nothing."""
     for name, enabled, rewrite in (
         ("Cross-layer equalisation", settings.enable_equalization, _equalize_weights),
+        ("Rotation", settings.enable_rotation, _rotate),
         ("SmoothQuant", settings.enable_smooth_quant, _smooth),
         ("Channel balancing", settings.enable_balancing, _balance),
     ):
         if enabled:
             rescaler = Rescaler(network.model)
             count = rewrite(list(find_regions(network.model.graph)), rescaler, network, samples, settings)
-            events.note(f"{name}: rescaled the channels of {count} tensor groups.")
+            events.note(f"{name}: changed the channels of {count} tensor groups.")
             if count:
                 rewritten = Network(rescaler.result(), network.device)
                 _check_same_outputs(name, network, rewritten, samples)
@@ -56,6 +58,12 @@ def _equalize_weights(
             rescaler.divide(region, divisors)
             total *= divisors
     return len(regions)
+
+
+def _rotate(
+    regions: list[Region], rescaler: Rescaler, network: Network, samples: Samples, settings: QuantConfig
+) -> int:
+    return sum(rotate(region, rescaler, settings) for region in regions if region.is_linear)
 
 
 def _smooth(

@@ -1,4 +1,4 @@
-"""Finds the sets of tensors whose channels can be rescaled together without changing the model."""
+"""Finds the sets of tensors whose channels can be rescaled, or even mixed, without changing the model."""
 
 import math
 from collections.abc import Iterator
@@ -19,6 +19,10 @@ from qforge.graph import (
 
 _ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity")  # not ReLU6: its bound does not scale
 _SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
+_LINEAR = (
+    *("Add", "Sub", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"),
+    *("Identity", "Flatten", "Reshape", "Squeeze"),
+)
 
 
 @dataclass
@@ -30,6 +34,15 @@ class Region:
     """Each with the axis of its channels."""
     writers: list[ir.Node] = field(default_factory=list)
     readers: list[ir.Node] = field(default_factory=list)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether mixing the channels cancels out too."""
+        layers = [*self.writers, *self.readers]
+        passed = [node for value in self.tensors if (node := value.producer()) and node not in self.writers]
+        return all(has_weights(node) and attribute(node, "group", 1) == 1 for node in layers) and all(
+            node.op_type in _LINEAR for node in passed
+        )
 
 
 def find_regions(graph: ir.Graph) -> Iterator[Region]:

@@ -1,4 +1,4 @@
-"""Reads and scales the constants on both sides of a region, then writes them into a new graph."""
+"""Reads and changes the constants on both sides of a region, then writes them into a new graph."""
 
 import numpy as np
 import onnx_ir as ir
@@ -22,6 +22,10 @@ class Rescaler:
         """The largest weight magnitude that reads each channel."""
         return np.max([_largest(self._by_channel(node, reads=True)) for node in region.readers], 0)
 
+    def writer_weights(self, node: ir.Node) -> np.ndarray:
+        """[groups, output channels, input channels, taps]"""
+        return self._by_channel(node, reads=False)
+
     def reader_weights(self, node: ir.Node) -> np.ndarray:
         """[groups, input channels, output channels, taps]"""
         return self._by_channel(node, reads=True)
@@ -37,6 +41,19 @@ class Rescaler:
         for node in region.readers:
             view = self._by_channel(node, reads=True, to_write=True)
             view *= divisors.reshape(len(view), -1, 1, 1)
+
+    def mix(self, region: Region, basis: np.ndarray) -> None:
+        """Multiplies the channels of a linear region's tensors by an invertible matrix."""
+        for node in region.writers:
+            [view] = self._by_channel(node, reads=False, to_write=True)
+            view[...] = np.tensordot(basis, view, 1)
+            if input_at(node, 2) is not None:
+                bias = self._constant(node, 2, to_write=True)
+                bias[...] = basis @ bias
+        inverse = np.linalg.inv(basis)
+        for node in region.readers:
+            [view] = self._by_channel(node, reads=True, to_write=True)
+            view[...] = np.tensordot(inverse.T, view, 1)
 
     def result(self) -> ir.Model:
         """A new model; the one given is left as it was."""

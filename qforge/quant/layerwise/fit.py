@@ -10,6 +10,7 @@ from torch import Tensor
 from qforge.config.methods import SolverSettings
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Tensors
+from qforge.errors import UserError
 from qforge.graph import name_of, shape_of
 from qforge.quant.blocks import Block
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
@@ -44,6 +45,7 @@ class LayerFitter:
         weight = matrix.from_weight(weight)
         with seeded(self._seed, piece.name):
             after, statistics = self._gather(piece, cut, matrix, columns, Accumulator(matrix, weight, bias))
+        _require_finite(piece.name, statistics)
 
         least = least_scale(node, layer, plan, self._settings)
         codes, scale, zero_point, least_scales = (
@@ -142,6 +144,15 @@ def _shortcut(node: ir.Node, cut: Cut) -> str | None:
         return None
     other = add.inputs[add.inputs[0] is output]
     return name_of(other) if name_of(other) in cut.float and shape_of(other) == shape_of(output) else None
+
+
+def _require_finite(layer: str, statistics: Statistics) -> None:
+    variances = statistics.input_covariance.diagonal(dim1=1, dim2=2), statistics.error_variance
+    if not all(variance.isfinite().all() for variance in variances):
+        raise UserError(
+            f"The values at the node {layer!r} are too large to be squared in FP32. "
+            "Check the model's weights, and the calibration data's mean and std."
+        )
 
 
 def _check(method: LayerMethod, problem: LayerProblem, rounding: Rounding) -> None:
