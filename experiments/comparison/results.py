@@ -14,6 +14,7 @@ _COLUMNS = {
 }
 _FIELDS = ["model", "method", *_COLUMNS, "float_top1"]
 _PLOTTED = ("resnet18", "efficientnet_lite0")
+_NOT_PLOTTED = ("activation_bits", "calibration.size", "init", "crops", "rotation")
 _LABEL_RISES = {"lsq": 17, "qdrop": 27, "adaround": -14}  # the learned methods lie close together
 
 Results = dict[tuple[str, str], dict[str, float]]
@@ -57,9 +58,7 @@ def plot(results: Results, path: Path) -> None:
     figure = Figure((10, 4.2), layout="constrained")
     for axes, shown in zip(figure.subplots(1, len(_PLOTTED)), _PLOTTED, strict=True):
         for (model, method), figures in results.items():
-            other_setting = any(
-                key in method for key in ("activation_bits", "calibration.size", "init", "crops")
-            )
+            other_setting = any(key in method for key in _NOT_PLOTTED)
             if model == shown and "seconds" in figures and not other_setting:
                 point = figures["seconds"], figures["sqnr_db"]
                 colour = "tab:orange" if method.startswith("peer=") else "tab:blue"
@@ -82,7 +81,7 @@ def _short(method: str) -> str:
         ("quant.weight_bits=4", "W4"),
         (" quant.activation_bits=4", "A4"),
         ("target=", ""),
-        ("quant.crops", "crops"),
+        (" quant.", " "),
     ):
         method = method.replace(long, short)
     return method.removeprefix("quant=")

@@ -28,6 +28,7 @@ efficientnet_lite0:
   - peer=quark
   - quant=minmax target=ax650
   - quant=solve target=ax650
+  - quant=solve target=generic quant.weight_bits=4 quant.enable_rotation=false
   - quant=solve target=generic quant.weight_bits=4
   - quant=solve target=generic quant.weight_bits=4 quant.crops.fill_to=384
   - quant=adaround target=generic quant.weight_bits=4
