@@ -15,7 +15,7 @@ _COLUMNS = {
 _FIELDS = ["model", "method", *_COLUMNS, "float_top1"]
 _PLOTTED = ("resnet18", "efficientnet_lite0")
 _NOT_PLOTTED = ("activation_bits", "calibration.size", "init", "crops", "rotation")
-_LABEL_RISES = {"lsq": 17, "qdrop": 27, "adaround": -14}  # the learned methods lie close together
+_LABEL_RISES = {"lsq": 17, "qdrop": 27, "adaround": -14, "onnxruntime": -14}  # these have close neighbours
 
 Results = dict[tuple[str, str], dict[str, float]]
 
@@ -57,6 +57,7 @@ def plot(results: Results, path: Path) -> None:
 
     figure = Figure((10, 4.2), layout="constrained")
     for axes, shown in zip(figure.subplots(1, len(_PLOTTED)), _PLOTTED, strict=True):
+        labels = {}
         for (model, method), figures in results.items():
             other_setting = any(key in method for key in _NOT_PLOTTED)
             if model == shown and "seconds" in figures and not other_setting:
@@ -65,11 +66,13 @@ def plot(results: Results, path: Path) -> None:
                 fill = "none" if figures["threads"] == 1 else colour
                 marker = "s" if "weight_bits=4" in method else "o"
                 axes.scatter(*point, edgecolors=colour, facecolors=fill, marker=marker)
-                name = method.split()[0].partition("=")[2]
-                offset = (0, _LABEL_RISES.get(name, 7))
-                axes.annotate(name, point, xytext=offset, textcoords="offset points", ha="center", size=8)
+                labels[method.split()[0].partition("=")[2], marker] = point  # one for both targets
+        for (name, _), point in labels.items():
+            offset = (0, _LABEL_RISES.get(name, 7))
+            axes.annotate(name, point, xytext=offset, textcoords="offset points", ha="center", size=8)
         axes.set(title=shown, xscale="log", xlabel="seconds, whole process", ylabel="logit SQNR, dB")
         axes.margins(0.12)
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.grid(alpha=0.3, which="both")
     figure.suptitle("Blue: qforge. Orange: peers. Circles: W8. Squares: W4. Hollow: one thread.", size=10)
