@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from qforge.graph import TensorSpec
+from qforge.core.graph import TensorSpec
 from qforge.runtime.program import Program
 from qforge.runtime.program_file import load_program
 from qforge.runtime.simulator import run_with_processors

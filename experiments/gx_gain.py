@@ -14,10 +14,10 @@ import torch
 
 from qforge import load_config
 from qforge.config import BuildConfig
+from qforge.core.graph import Sample, input_specs
 from qforge.data import open_calibration, open_evaluation
 from qforge.engine.network import FLOAT, Hooks, Network
 from qforge.frontend import load_model
-from qforge.graph import Sample, input_specs
 from qforge.models import resolve_model
 from qforge.quant.equalize.equalizers import equalize
 from qforge.quant.fake_quantized import FakeQuantized

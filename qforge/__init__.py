@@ -9,10 +9,10 @@ from typing import Any
 
 _HOMES = {
     "load_config": "config",
-    "build": "pipeline",
+    "build": "pipeline.stages",
     "InferenceSession": "runtime.session",
-    "UserError": "errors",
-    "CheckFailed": "errors",
+    "UserError": "core.errors",
+    "CheckFailed": "core.errors",
     "register_observer": "quant.observers",
     "Observer": "quant.observers",
     "register_method": "quant.layerwise.method",
@@ -20,7 +20,7 @@ _HOMES = {
     "register_op": "engine.ops",
     "register_target": "targets",
     "Target": "targets.target",
-    "Scheme": "quant.scheme",
+    "Scheme": "core.scheme",
     "Limit": "targets.limits",
     "Hardware": "lowering.hardware",
 }

@@ -24,15 +24,15 @@ import torch
 from PIL import Image
 
 import qforge
-from qforge import events
 from qforge.cli.terminal import CHECK_FAILED, DONE, exit_status
+from qforge.core import events
+from qforge.core.plan import QuantPlan
 from qforge.engine.device import open_device, tf32
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.fast_path import Step, capture, fused_arithmetic
 from qforge.quant.learning.loop import BlockLearner
 from qforge.quant.learning.recipe import Recipe
 from qforge.quant.learning.training import Training
-from qforge.quant.plan import QuantPlan
 from qforge.quant.plan_file import load_plan
 
 SPEED_UP_GOAL, SECONDS_GOAL = 5, 30  # set for an H100, so missing one is shown but is no failure

@@ -18,10 +18,10 @@ import qforge
 from qforge.cli.commands import COMMANDS
 from qforge.config.paths import CONF
 from qforge.config.tree import walk
-from qforge.pipeline import BuildResult
+from qforge.core.plan import IntType
+from qforge.pipeline.stages import BuildResult
 from qforge.quant.layerwise.method import LayerProblem, Rounding
 from qforge.quant.layerwise.statistics import Statistics
-from qforge.quant.plan import IntType
 from qforge.runtime import session
 from qforge.targets.target import Handoff
 

@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qforge.files import replacing
+from qforge.core.files import replacing
 from qforge.models import DEMO, DEMO_CALIBRATION, DEMO_HELD_OUT
 from qforge.models.named import INPUT_NAME, OUTPUT_NAME
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnx
 
+from qforge.core.graph import OPSET
 from qforge.engine.ops import supported_ops
 from qforge.engine.ops.long_tail import BORROWED_OPS
 from qforge.engine.ops.registry import TORCH_TYPES
 from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
-from qforge.graph import OPSET
 from qforge.lowering import lowering_methods
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.limits import limits_of

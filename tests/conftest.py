@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from qforge import events
+from qforge.core import events
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import onnx_ir as ir
 import torch
 
 from qforge.config.schema import DataType, LayerConfig, QuantConfig
+from qforge.core.graph import input_specs
+from qforge.core.scheme import Scheme
 from qforge.engine.network import FLOAT, Network
 from qforge.frontend import canonicalize
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import input_specs
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.quantize import quantize
-from qforge.quant.scheme import Scheme
 
 CPU = torch.device("cpu")
 GENERIC = Scheme("generic")

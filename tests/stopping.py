@@ -6,8 +6,8 @@ import sys
 import traceback
 import warnings
 
-from qforge import events
 from qforge.cli.terminal import INTERRUPTED, exit_status
+from qforge.core import events
 
 _FILE_EVENTS = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.utime"}
 

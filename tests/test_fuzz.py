@@ -15,12 +15,12 @@ import pytest
 
 from qforge.config import load_config
 from qforge.config.schema import ConstProcessor
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.pickled import read_array_dict
-from qforge.errors import UserError
 from qforge.frontend.processors import replace_constants
-from qforge.graph import TensorSpec
 from qforge.quant.plan_file import load_plan
 from scripts.fuzz.datasets import zipped
 from scripts.fuzz.programs import plan_file, program_file, stored_plan, stored_program, use_program

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from qforge.errors import UserError
-from qforge.output_folder import CONTEXT_FILE, files_in, staging
+from qforge.core.errors import UserError
+from qforge.pipeline.output_folder import CONTEXT_FILE, files_in, staging
 from tests import stopping
 
 

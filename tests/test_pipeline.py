@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from qforge import pipeline
 from qforge.config.loading import load_config
 from qforge.config.paths import CONF
 from qforge.config.unused import warn_about_unused_settings
+from qforge.core.errors import CheckFailed, UserError
 from qforge.engine import cache
-from qforge.errors import CheckFailed, UserError
+from qforge.pipeline import stages
 from qforge.quant.plan_file import load_plan, save_plan
 from tests.analysis.builds import normal, project, small_cnn, sqnr, strict_json, table_rows, weights
 from tests.export.models import as_written
@@ -157,7 +157,7 @@ def test_caches_spill_into_work_dir(cnn, monkeypatch):
 
 def test_check_reads_no_data_and_writes_nothing(cnn, heard):
     shutil.rmtree(cnn.folder / "data")
-    pipeline.check(cnn.config(onnx_opt__save_tensors_data=True))
+    stages.check(cnn.config(onnx_opt__save_tensors_data=True))
     assert list(cnn.folder.iterdir()) == [cnn.model] and "can be built for AX650" in heard.notes[-1]
 
 
@@ -202,15 +202,15 @@ def test_quant_check_sees_a_type_that_a_neighbour_overruled(tmp_path):
     )
     made = project(tmp_path, model, normal(x=(1, 2, 4, 4)))
     wide = {"layer_name": "last", "data_type": "U16"}
-    pipeline.check(made.config(quant__check=1, quant__layer_configs=[wide]))
+    stages.check(made.config(quant__check=1, quant__layer_configs=[wide]))
     with pytest.raises(CheckFailed, match=r"'pool' \(MaxPool\): the input 'c' is U16, not U8"):
-        pipeline.check(
+        stages.check(
             made.config(
                 quant__check=1, quant__layer_configs=[wide, {"op_type": "MaxPool", "data_type": "U8"}]
             )
         )
     with pytest.raises(CheckFailed, match="the weight is S8, not S16"):
-        pipeline.check(made.config(quant__check=1, quant__layer_configs=[wide | {"weight_data_type": "S16"}]))
+        stages.check(made.config(quant__check=1, quant__layer_configs=[wide | {"weight_data_type": "S16"}]))
 
 
 def test_settings_of_idle_methods_draw_one_warning(cnn, heard):
@@ -220,12 +220,12 @@ def test_settings_of_idle_methods_draw_one_warning(cnn, heard):
         "quant__smooth_quant_strength": 0.5,
         "quant__observer__percentile": 99.0,
     }
-    pipeline.check(cnn.config(**settings))
+    stages.check(cnn.config(**settings))
     [warning] = heard.warnings
     assert sorted(re.findall(r"quant\.[\w.]+", warning)) == sorted(key.replace("__", ".") for key in settings)
     switches = {"quant__enable_lsq": True, "quant__enable_smooth_quant": True}
-    pipeline.check(cnn.config(**settings, **switches, quant__calibration_method="Percentile"))
-    pipeline.check(cnn.config(quant__finetune_epochs=500, quant__finetune_batch_size=4))
+    stages.check(cnn.config(**settings, **switches, quant__calibration_method="Percentile"))
+    stages.check(cnn.config(quant__finetune_epochs=500, quant__finetune_batch_size=4))
     assert heard.warnings == [warning]
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import qforge
+from qforge.core.graph import TensorSpec
 from qforge.data import SampleSet, open_calibration, open_evaluation
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import TensorSpec
 from qforge.quant.similarity import Similarity
 
 _INPUT = [TensorSpec("input", (1, 3, 224, 224), np.dtype("float32"))]

@@ -13,10 +13,10 @@ import qforge
 from experiments.zoo.inputs import Arrays
 from experiments.zoo.tasks import Task
 from qforge.config.schema import BuildConfig, DataFormat
+from qforge.core.graph import TensorSpec, input_specs
 from qforge.data import open_calibration
 from qforge.frontend import load_model
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import TensorSpec, input_specs
 from qforge.quant.similarity import Similarity
 
 

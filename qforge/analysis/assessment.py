@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from qforge import events
 from qforge.analysis.build_data import BuildData
 from qforge.analysis.diagnoses.diagnosis import Diagnosis, as_data
 from qforge.analysis.diagnoses.masks import find_mask_constants
@@ -17,11 +16,12 @@ from qforge.analysis.layers import LayerError, find_layers, layer_errors
 from qforge.analysis.survey import Survey, survey_layers
 from qforge.analysis.user_metric import UserMetric
 from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMethod, PrecisionAnalysisMode
+from qforge.core import events
+from qforge.core.graph import has_weights, name_of
+from qforge.core.plan import QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.data import SampleSet
 from qforge.engine.network import Network
-from qforge.graph import has_weights, name_of
-from qforge.quant.plan import QuantPlan
-from qforge.quant.scheme import Scheme
 from qforge.runtime.program import Program
 
 _SCORED_SAMPLES = 16  # of the calibration set, when there is no eval.dataset

@@ -6,16 +6,16 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
-from qforge import events
 from qforge.analysis.evaluation import check_labels
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, Samples, TensorSpec, input_specs
 from qforge.data import SampleSet, open_calibration, open_evaluation, open_sample_dir
 from qforge.data.subsets import split_for_search
 from qforge.engine.network import Network
 from qforge.engine.streaming import WithState
-from qforge.errors import UserError
-from qforge.graph import Sample, Samples, TensorSpec, input_specs
 
 _FEW = 4
 

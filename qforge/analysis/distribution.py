@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from qforge.quant.plan import Grid, LayerWeights
+from qforge.core.plan import Grid, LayerWeights
 
 BINS = 48
 DRAWN_WEIGHTS = 8192

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qforge import events
 from qforge.analysis.predictions import float_predictions, predictions
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import name_of, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.network import Network
-from qforge.errors import UserError
-from qforge.graph import name_of, shape_of
-from qforge.quant.plan import QuantPlan
 from qforge.quant.similarity import Similarity
 
 

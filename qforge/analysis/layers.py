@@ -9,12 +9,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
+from qforge.core import events
+from qforge.core.graph import Sample, name_of
+from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS
+from qforge.core.operands import sole_reader
+from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.network import Network, Tensors
-from qforge.graph import Sample, name_of
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.op_rules import ABSORBS_CLAMP, CLAMPS, sole_reader
-from qforge.quant.plan import Edge, QuantPlan
 from qforge.quant.similarity import Similarity
 from qforge.runtime import simulator
 from qforge.runtime.program import Program

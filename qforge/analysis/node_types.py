@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from qforge.analysis.layers import Layer, find_layers
 from qforge.config.schema import QuantConfig
-from qforge.errors import CheckFailed
-from qforge.graph import has_weights, name_of, npu_nodes, on_cpu
-from qforge.quant.op_rules import SHARES_GRID, data_inputs, is_float
-from qforge.quant.plan import Edge, Grid, IntType, QuantPlan
+from qforge.core.errors import CheckFailed
+from qforge.core.graph import has_weights, name_of, npu_nodes, on_cpu
+from qforge.core.op_traits import SHARES_GRID
+from qforge.core.operands import data_inputs, is_float
+from qforge.core.plan import Edge, Grid, IntType, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.quant.precision import FP32, Precision, choose_precision
-from qforge.quant.scheme import Scheme
 
 
 def written_type(value: ir.Value, plan: QuantPlan) -> str:

@@ -10,15 +10,15 @@ import onnx_ir as ir
 import torch
 
 from qforge import reuse
+from qforge.core.graph import Sample, constant_of, name_of, on_cpu, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network
 from qforge.engine.streaming import roll
 from qforge.frontend.reference import start_session
-from qforge.graph import Sample, constant_of, name_of, on_cpu, shape_of
 from qforge.lowering.host import host_inputs, host_model
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import QuantPlan
 
 _CACHED_ELEMENTS = 1 << 24
 

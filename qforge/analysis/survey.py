@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qforge import events
 from qforge.analysis.distribution import Draw
 from qforge.analysis.layers import Layer, LayerError, find_layers, run_alone
+from qforge.core import events
+from qforge.core.graph import Sample, name_of, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
-from qforge.graph import Sample, name_of, shape_of
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import QuantPlan
 
 OWN_ERROR_SAMPLES = 1
 DRAWN_PER_SAMPLE = 2048

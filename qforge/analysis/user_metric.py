@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qforge import events
 from qforge.analysis.predictions import predictions
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import Sample, name_of
+from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.network import Network
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import Sample, name_of
-from qforge.quant.plan import QuantPlan
 
 Result = tuple[str, Sample]
 """A file of the dataset, and the model's outputs for it."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 
-from qforge import events
 from qforge.cli.compare import compare
 from qforge.cli.flags import Parser, parse_setting_flags
 from qforge.cli.inspect import inspect
@@ -15,16 +14,17 @@ from qforge.cli.terminal import Terminal
 from qforge.config.loading import load_with_flags
 from qforge.config.schema import BuildConfig, HardwareType, PrecisionAnalysisMode
 from qforge.config.validation import validate
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 
 
 def start_build(config: BuildConfig) -> None:
     if not config.input and not config.model.source:
         raise UserError("No model is given. Set `input` in the config file or on the command line.")
     prepare_process()
-    from qforge import pipeline
+    from qforge.pipeline import stages
 
-    pipeline.build(config)
+    stages.build(config)
 
 
 def build(arguments: list[str]) -> None:
@@ -49,9 +49,9 @@ def check(arguments: list[str]) -> None:
             source = "The config on standard input" if file == "-" else file
             events.note(f"{source} is valid. Add --input MODEL to check it against the model.")
             return
-    from qforge import pipeline
+    from qforge.pipeline import stages
 
-    pipeline.check(config)
+    stages.check(config)
 
 
 def run(arguments: list[str]) -> None:

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from qforge.cli.flags import Parser
-from qforge.errors import UserError
-from qforge.files import replacing
+from qforge.core.errors import UserError
+from qforge.core.files import replacing
 
 
 def compare(arguments: list[str]) -> None:

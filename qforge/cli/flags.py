@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from qforge.config.tree import OPEN_NAMES, walk
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 
 _METAVARS = {bool: "true|false", int: "N", float: "X", str: "TEXT"}
 

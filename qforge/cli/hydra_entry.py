@@ -5,13 +5,13 @@ from contextlib import ExitStack
 
 import yaml
 
-from qforge import events
 from qforge.cli.commands import COMMANDS, start_build
 from qforge.cli.flags import Parser
 from qforge.cli.terminal import DONE, Terminal
 from qforge.config.paths import CONF
 from qforge.config.tree import to_data
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]

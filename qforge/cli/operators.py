@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-from qforge import events
 from qforge.cli.flags import Parser
 from qforge.cli.terminal import Terminal
+from qforge.core import events
 
 _CHIPS = "ascend910b (the default), ascend310b or ascend310p"
 

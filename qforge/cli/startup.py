@@ -15,7 +15,7 @@ def prepare_process() -> None:
     # and again and once more at exit, would take seconds.
     gc.disable()
     try:
-        importlib.import_module("qforge.pipeline")
+        importlib.import_module("qforge.pipeline.stages")
     finally:
         gc.freeze()
         gc.enable()

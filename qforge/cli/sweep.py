@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from qforge.cli.commands import start_build
 from qforge.cli.terminal import BAD_INPUT, CHECK_FAILED, DONE, OUR_BUG, Terminal, exit_status
 from qforge.config.composition import Composer
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 from qforge.sweep.objectives import describe, pareto_front, reported, score
 from qforge.sweep.session import Sweep, run_sweep
 from qforge.sweep.trial import Frontend, Outcome, Trial, read_metrics

@@ -5,8 +5,8 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from qforge import events
-from qforge.errors import CheckFailed, UserError
+from qforge.core import events
+from qforge.core.errors import CheckFailed, UserError
 
 DONE, OUR_BUG, BAD_INPUT, CHECK_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 

@@ -25,7 +25,6 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from qforge import events
 from qforge.config.config_file import ConfigFile, read_config_file
 from qforge.config.conversion import not_one_of
 from qforge.config.loading import finish
@@ -33,7 +32,8 @@ from qforge.config.overrides import GROUPS, as_typed, for_hydra, key_of, quoted
 from qforge.config.paths import CONF
 from qforge.config.schema import ACCURACIES, COSTS, BuildConfig
 from qforge.config.tree import nearest_settings
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 
 _HYDRA_INTERNALS = re.compile(
     r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*", re.DOTALL

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qforge import events
 from qforge.config.conversion import Conversion, no_such_setting, raise_problems
 from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
 from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
 from qforge.config.gx_file import as_our_settings, is_gxnpuc_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import Place, spell, to_data
-from qforge.errors import UserError
-from qforge.files import read_limited
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import read_limited
 
 _PARSERS = {
     **dict.fromkeys((".json", ".jsonc", ".json5"), lenient_json.parse),

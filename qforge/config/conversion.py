@@ -11,7 +11,7 @@ from typing import Any
 from qforge.config.formats.document import Bare
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import Place, Setting, nearest_settings, settings_of, spell
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 
 Problem = tuple[Place, str]
 

@@ -6,7 +6,7 @@ from typing import Any
 from qforge.config.formats.document import Document, Malformed
 from qforge.config.gx import GX_CORES, GxConfig
 from qforge.config.tree import Place, settings_of
-from qforge.errors import did_you_mean
+from qforge.core.errors import did_you_mean
 
 _OURS_ALONE = ("compiler", "time_limit", "memory_info")
 _PLACES: dict[str, tuple[str, ...]] = {

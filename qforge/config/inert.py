@@ -1,7 +1,7 @@
 """The settings that qforge accepts but does not act on. Setting one draws a warning with its reason."""
 
-from qforge import events
 from qforge.config.schema import BuildConfig
+from qforge.core import events
 
 INERT: dict[str, str] = {
     "quant.ln_scale_data_type": "it is only passed on to Pulsar2, as our norms keep no scale tensor",

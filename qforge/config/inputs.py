@@ -13,7 +13,7 @@ from qforge.config.schema import (
     Layout,
     OutputProcessor,
 )
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 _Entry = TypeVar("_Entry", InputQuantConfig, InputProcessor, OutputProcessor)
 # Names such as `input:0` hold colons of their own, so the shape is what follows the last one.

@@ -10,7 +10,7 @@ from qforge.config.conversion import Conversion, raise_problems
 from qforge.config.paths import resolve_paths
 from qforge.config.schema import BuildConfig
 from qforge.config.validation import checked
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 
 def load_config(

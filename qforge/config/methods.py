@@ -147,6 +147,9 @@ class MethodSettings:
     end_layer_bits: int = setting(
         0, "Least width of the first and last layers' weights, inputs and the outputs.", minimum=0, maximum=16
     )
+    protect: bool = setting(
+        True, "Give wider types, or the CPU, to what would not work at these widths; off, types are uniform."
+    )
     per_channel: bool = setting(True, "One weight scale for each output channel; off, one for each layer.")
     symmetric_weights: bool = setting(True, "Weights have no zero point.")
     symmetric_activations: bool = setting(False, "Activations are signed and have no zero point.")

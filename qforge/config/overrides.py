@@ -6,7 +6,7 @@ from enum import Enum
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from qforge.config.tree import Setting, nearest_settings, walk
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 GROUPS = ("model", "quant", "target", "experiment", "sweep")
 _TEXT_KEYS = ("config", "hydra.sweep.dir", "hydra.run.dir")

@@ -287,6 +287,11 @@ class EvalConfig:
         "", "Held-out samples: an archive or folder, with `labels.txt` or class folders for top-1."
     )
     size: int = setting(-1, "The most samples to evaluate; -1 for all.", minimum=-1)
+    task: str = setting(
+        "auto",
+        "What the outputs mean, and so how they are judged.",
+        choices=("auto", "classification", "detection", "embedding", "dense", "sequence", "tensors"),
+    )
     metric: str = setting(
         "", "Your own score, as `module:function`. It runs code, so no config file may set it."
     )

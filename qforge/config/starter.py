@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from qforge import events
-from qforge.errors import UserError
-from qforge.files import file_stems, replacing
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import file_stems, replacing
 
 _CONFIG = """\
 // Fill in the calibration data, then: qforge build --config THIS_FILE

@@ -8,7 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from qforge.config.schema import BuildConfig, HardwareType, QuantMethod
-from qforge.errors import did_you_mean
+from qforge.core.errors import did_you_mean
 
 Place = tuple[str | int, ...]
 """Where a value is in a config: field names and list indices."""

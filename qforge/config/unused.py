@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from operator import attrgetter
 
-from qforge import events
 from qforge.config.schema import BuildConfig, ModelType, QuantConfig, QuantMethod
 from qforge.config.tree import walk
+from qforge.core import events
 
 _OTHER_DEFAULTS = {"quant.finetune_batch_size": 4}  # Pulsar2's manual says 4, and its proto 1
 _USED_BY_EVERY_BUILD = (

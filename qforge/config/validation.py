@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-from qforge import events
 from qforge.config.config_file import ConfigFile, value_at
 from qforge.config.conversion import Conversion, Problem, no_such_setting, not_one_of, raise_problems
 from qforge.config.inert import warn_about_inert_settings
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, CSCMode, InputProcessor
 from qforge.config.tree import OPEN_NAMES, Place, from_data, spell, to_data
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 
 NPU_MODES = {
     **dict.fromkeys(("AX650", "M76H"), ("NPU1", "NPU2", "NPU3")),

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from qforge import events
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.data import text
-from qforge.errors import UserError
 
 MAX_MEMBER_BYTES = 512 << 20
 MAX_MEMBERS = 2_000_000

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.files import file_stems
+from qforge.core.graph import Sample, TensorSpec
 from qforge.data.archive import DAMAGED, MAX_MEMBER_BYTES, open_zip
 from qforge.data.pickled import read_array_dict
-from qforge.errors import UserError, did_you_mean
-from qforge.files import file_stems
-from qforge.graph import Sample, TensorSpec
 
 NUMPY_SUFFIXES = (".npy", ".npz")
 RAW_SUFFIXES = (".bin", ".raw")

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from qforge import events
 from qforge.config.inputs import input_config
 from qforge.config.schema import DEFAULT, BuildConfig, DataFormat, InputQuantConfig
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.files import file_stems
+from qforge.core.graph import TensorSpec
 from qforge.data.archive import Archive, open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.members import fed_inputs, find_samples, first_folders, relative_names, size_limit
 from qforge.data.preprocessing import changes_values, image_decoder
 from qforge.data.samples import SampleSet, Source
 from qforge.data.subsets import draw
-from qforge.errors import UserError, did_you_mean
-from qforge.files import file_stems
-from qforge.graph import TensorSpec
 
 
 def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from qforge import reuse
+from qforge.core.graph import Sample
 from qforge.data.arrays import Shape
 from qforge.data.images import ImageDecoder
-from qforge.graph import Sample
 
 _HELD_BYTES = 64 << 20
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig, DataFormat
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.labels import find_labels
 from qforge.data.members import fed_inputs, find_samples, first_folders, size_limit
 from qforge.data.preprocessing import image_decoder
 from qforge.data.samples import Decoder, SampleSet, Source
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
 
 
 def open_evaluation(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet | None:

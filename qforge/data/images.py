@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, TensorSpec
 from qforge.data.arrays import Shape, as_input_type
-from qforge.errors import UserError
-from qforge.graph import Sample, TensorSpec
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 MAX_PIXELS = 80_000_000

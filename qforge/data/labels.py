@@ -4,11 +4,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from qforge import events
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.data import text
 from qforge.data.archive import Archive
 from qforge.data.members import first_folders, relative_names
-from qforge.errors import UserError
 
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
 _PADDING = " \t,;:|\"'\u3000\u00a0，；"

@@ -4,13 +4,13 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
-from qforge import events
 from qforge.config.schema import BuildConfig, DataFormat
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import TensorSpec
 from qforge.data.archive import Archive
 from qforge.data.arrays import NUMPY_SUFFIXES, RAW_SUFFIXES
 from qforge.data.images import IMAGE_SUFFIXES
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import TensorSpec
 
 _SUFFIXES = {
     DataFormat.Image: IMAGE_SUFFIXES,

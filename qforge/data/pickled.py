@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 MAX_OPCODES = 200_000
 

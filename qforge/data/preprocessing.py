@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qforge import events
 from qforge.config.inputs import input_config, input_processor
 from qforge.config.schema import BuildConfig, ColorSpace, InputProcessor, Layout
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
 from qforge.data.decoded import DecodedOnce
 from qforge.data.images import MODES, ImageDecoder
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
 
 CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace.RGBA: 4}
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.files import file_stems
+from qforge.core.graph import Sample, TensorSpec
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.samples import SampleSet, Source
-from qforge.errors import UserError, did_you_mean
-from qforge.files import file_stems
-from qforge.graph import Sample, TensorSpec
 
 
 def open_sample_dir(path: str | Path, inputs: Sequence[TensorSpec]) -> Sample:

@@ -10,11 +10,11 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from qforge import events
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, TensorSpec
 from qforge.data.archive import Archive
 from qforge.data.arrays import Shape
-from qforge.errors import UserError
-from qforge.graph import Sample, TensorSpec
 from qforge.reuse.fingerprint import fingerprint
 
 T = TypeVar("T")

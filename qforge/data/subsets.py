@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 
+from qforge.core.errors import UserError
 from qforge.data.samples import SampleSet
-from qforge.errors import UserError
 
 
 def draw(names: Sequence[str], limit: int | None, seed: int, *, streaming: bool) -> list[int]:

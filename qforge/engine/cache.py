@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qforge import events
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 
 Rows = slice | Tensor
 """Which samples: a range, or their numbers."""

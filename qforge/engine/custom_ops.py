@@ -8,11 +8,12 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from qforge import events
 from qforge.config.schema import BuildConfig
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import name_of, shape_of
 from qforge.engine.ops import kernel_for, supported_ops
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel
-from qforge.errors import UserError
 from qforge.frontend import canonicalize
 from qforge.frontend.calls import inline_calls
 from qforge.frontend.fused_ops import define_fused_ops
@@ -21,7 +22,6 @@ from qforge.frontend.loading import read_model
 from qforge.frontend.origins import describe
 from qforge.frontend.passes import as_configured, load_model, rewrite
 from qforge.frontend.structure import flatten
-from qforge.graph import name_of, shape_of
 from qforge.models.libraries import quiet_exporter
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 
 def open_device(name: str) -> torch.device:

@@ -9,9 +9,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from qforge import events
+from qforge.core import events
+from qforge.core.errors import CheckFailed
 from qforge.engine.fake_quant import Arithmetic
-from qforge.errors import CheckFailed
 
 Step = Callable[[], None]
 

@@ -15,9 +15,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
-from qforge.engine.ops import kernel_for
-from qforge.graph import (
+from qforge.core import events
+from qforge.core.graph import (
     Sample,
     Samples,
     channel_axis,
@@ -29,6 +28,7 @@ from qforge.graph import (
     npu_outputs,
     shape_of,
 )
+from qforge.engine.ops import kernel_for
 
 Tensors = dict[str, Tensor]
 Result = TypeVar("Result")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from qforge import events
+from qforge.core import events
+from qforge.core.graph import Sample, input_specs
 from qforge.data import SampleSet
 from qforge.engine.network import FLOAT, Hooks, Network
-from qforge.graph import Sample, input_specs
 
 
 @torch.no_grad()

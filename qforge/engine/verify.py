@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from qforge import reuse
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.graph import Sample
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Hooks, Network
-from qforge.errors import CheckFailed, UserError
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import Sample
 
 _TOLERANCE = 1e-3  # relative error: far above FP32 reordering, far below any wrong definition
 _TIED_SHARE = 0.01  # ArgMax and TopK may break ties another way

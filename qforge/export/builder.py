@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import name_of
 from qforge.frontend.naming import Namespace
-from qforge.graph import name_of
 
 
 class GraphBuilder:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qforge.config.schema import DataType, LayerConfig
-from qforge.graph import FUSED_DOMAIN, has_weights, name_of, npu_nodes
-from qforge.quant.op_rules import ABSORBS_CLAMP, CLAMPS, SHARES_GRID, data_inputs, is_float, sole_reader
-from qforge.quant.plan import Edge, Grid, QuantPlan
+from qforge.core.graph import FUSED_DOMAIN, has_weights, name_of, npu_nodes
+from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS, SHARES_GRID
+from qforge.core.operands import data_inputs, is_float, sole_reader
+from qforge.core.plan import Edge, Grid, QuantPlan
 
 _NAMEABLE = ("S8", "U16", "S16")  # U8 is the default, and `layer_configs` has no other widths
 

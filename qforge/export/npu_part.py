@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from qforge.core.graph import name_of, on_cpu
 from qforge.export.builder import drop_unused_constants
-from qforge.graph import name_of, on_cpu
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 

@@ -5,8 +5,8 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from qforge.core.graph import FUSED_DOMAIN, OPSET, attribute, constant_of, input_at, name_of, shape_of
 from qforge.export.builder import GraphBuilder, drop_unused_constants
-from qforge.graph import FUSED_DOMAIN, OPSET, attribute, constant_of, input_at, name_of, shape_of
 
 _IR_VERSION = 10  # the first with 4-bit types, and the newest that Pulsar2 is known to write
 _WINDOWED = ("Conv", "ConvTranspose", "AveragePool", "MaxPool")

@@ -10,10 +10,10 @@ from itertools import zip_longest
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import constant_of, name_of, shape_of
+from qforge.core.plan import LARGEST_HALF, Edge, Grid, IntType, LayerWeights, QuantPlan, round_to_half
 from qforge.export.builder import GraphBuilder
 from qforge.export.plain import make_plain
-from qforge.graph import constant_of, name_of, shape_of
-from qforge.quant.plan import LARGEST_HALF, Edge, Grid, IntType, LayerWeights, QuantPlan, round_to_half
 
 _FLOAT = ir.DataType.FLOAT
 _BROADCASTING = ("Add", "Sub", "Mul", "Div")

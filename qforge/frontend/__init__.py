@@ -1,4 +1,4 @@
-"""From any ONNX file to the canonical graph that `qforge.graph` describes."""
+"""From any ONNX file to the canonical graph that `qforge.core.graph` describes."""
 
 from qforge.frontend.origins import original_names, original_op_types
 from qforge.frontend.passes import canonicalize, load_model

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import constant_of, name_of, shape_of
 from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, apply_rules, made_by, rule
-from qforge.graph import constant_of, name_of, shape_of
 
 MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""

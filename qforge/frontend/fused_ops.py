@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from qforge.graph import FUSED_DOMAIN, OPSET
+from qforge.core.graph import FUSED_DOMAIN, OPSET
 
 FUSED_OPS = {
     "FullyConnected": """

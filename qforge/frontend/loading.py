@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.frontend.storage import map_file
 
 _LARGEST_PROTOBUF = 2**31 - 1

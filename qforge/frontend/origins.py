@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from qforge.graph import name_of
+from qforge.core.graph import name_of
 
 _ORIGINS = "qforge.origins"
 

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events, reuse
+from qforge import reuse
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, ModelType
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.frontend import verification
 from qforge.frontend.attention import make_masks_finite
 from qforge.frontend.fused_ops import define_fused_ops

@@ -9,15 +9,15 @@ import numpy as np
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from qforge import events
 from qforge.config.schema import ConstProcessor, OpProcessor
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import input_at, name_of, shape_of
 from qforge.frontend.inference import is_static, schema_of
 from qforge.frontend.naming import Namespace, all_values
 from qforge.frontend.origins import describe, original_names, record_origins
 from qforge.frontend.rewriting import RESHAPES, made_by, new_constant, remove_dead_code
 from qforge.frontend.structure import opset_of
-from qforge.graph import input_at, name_of, shape_of
 
 
 def replace_constants(graph: ir.Graph, processors: Sequence[ConstProcessor]) -> None:

@@ -10,10 +10,10 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as _errors
 
+from qforge.core.graph import Sample
 from qforge.frontend.inference import IR_VERSION
 from qforge.frontend.loading import read_model
 from qforge.frontend.storage import split_off_weights
-from qforge.graph import Sample
 
 RUNTIME_ERRORS = (
     _errors.Fail,

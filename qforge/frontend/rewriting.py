@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import FUSED_DOMAIN, name_of, shape_of
 from qforge.frontend.fused_ops import FUSED_OPS
 from qforge.frontend.inference import infer_outputs, is_known, is_static, nested_nodes, values_read
 from qforge.frontend.naming import Namespace, all_nodes, all_values
 from qforge.frontend.origins import record_origins
-from qforge.graph import FUSED_DOMAIN, name_of, shape_of
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 

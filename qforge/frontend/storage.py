@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge.files import replacing
-from qforge.graph import name_of
+from qforge.core.files import replacing
+from qforge.core.graph import name_of
 from qforge.reuse import Entry
 
 LARGEST_SINGLE_FILE = 256 * 2**20  # serialising takes three times this in memory

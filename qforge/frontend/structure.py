@@ -4,12 +4,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import FUSED_DOMAIN
 from qforge.frontend.inference import IR_VERSION, values_read
 from qforge.frontend.loading import load_tensors
 from qforge.frontend.naming import all_nodes, make_names_unique
 from qforge.frontend.origins import describe
-from qforge.graph import FUSED_DOMAIN
 
 _OLDEST_OPSET = 7  # older ones broadcast differently; ONNX's own converter brings them this far
 

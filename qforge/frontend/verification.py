@@ -4,15 +4,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge import events
-from qforge.errors import CheckFailed, UserError
+from qforge.core import events
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.graph import Sample, attribute, constant_of, input_specs, name_of
 from qforge.frontend.inference import is_known, schema_of, subgraphs_of, values_read
 from qforge.frontend.interface import tensors_by_name
 from qforge.frontend.naming import all_values
 from qforge.frontend.origins import describe, original_names
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
 from qforge.frontend.storage import split_off_weights
-from qforge.graph import Sample, attribute, constant_of, input_specs, name_of
 
 _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the original rounds; we do not
 _FP32_TOLERANCE = 2e-3

@@ -3,8 +3,8 @@
 import numpy as np
 
 from qforge.config.schema import CompilerConfig
-from qforge.errors import CheckFailed
-from qforge.graph import Sample
+from qforge.core.errors import CheckFailed
+from qforge.core.graph import Sample
 from qforge.lowering.schedule.groups import Dataflow
 from qforge.lowering.settings import Settings, is_checked
 from qforge.runtime.executable import Variant

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import BuildConfig
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, on_cpu
 from qforge.data.sample_dir import open_sample_dir
-from qforge.errors import UserError
-from qforge.graph import Sample, on_cpu
 from qforge.lowering.batching import batched
 from qforge.lowering.checking import check_variant
 from qforge.lowering.hardware import Hardware

@@ -7,6 +7,7 @@ from operator import add
 
 import numpy as np
 
+from qforge.core.plan import LARGEST_HALF, Grid
 from qforge.lowering.primitives import (
     Shape,
     Value,
@@ -19,7 +20,6 @@ from qforge.lowering.primitives import (
     view,
     where,
 )
-from qforge.quant.plan import LARGEST_HALF, Grid
 
 _TOTAL_BITS = 61  # of int64, leaving room to round
 _MULTIPLIER_BITS = 31

@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
-from qforge.errors import UserError
-from qforge.graph import TensorSpec, name_of, on_cpu
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec, name_of, on_cpu
 
 _LARGEST_MODEL = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 

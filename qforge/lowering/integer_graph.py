@@ -6,14 +6,14 @@ from collections.abc import Container, Iterable, Sequence
 import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig
-from qforge.errors import UserError
-from qforge.graph import TensorSpec, constant_of, name_of, npu_nodes, on_cpu, shape_of
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec, constant_of, name_of, npu_nodes, on_cpu, shape_of
+from qforge.core.plan import Grid, QuantPlan
 from qforge.lowering.fixed_point import Result, in_half, on_grid, real, reshaped
 from qforge.lowering.host import host_inputs, host_model, host_output_spec
 from qforge.lowering.primitives import Value, constant, emit
 from qforge.lowering.processors import input_chain, output_chain
 from qforge.lowering.rules import RULES, Site, why_unsupported
-from qforge.quant.plan import Grid, QuantPlan
 from qforge.runtime.program import HostPart, Op, Port, Program
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.config.schema import Graph, MatchMode, Node
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import attribute
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import attribute
 
 _MOST_NODES = 64
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qforge.quant.plan import Grid
+from qforge.core.plan import Grid
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Tensor
 

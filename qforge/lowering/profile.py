@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from qforge.files import replacing, spreadsheet_text
+from qforge.core.files import replacing, spreadsheet_text
 from qforge.lowering.cost import macs_of
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.timeline import Timeline

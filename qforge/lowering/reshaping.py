@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from qforge.config.inputs import input_processor, parse_input_shapes
 from qforge.config.schema import BuildConfig, ModelType
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of, has_weights, input_specs, name_of, npu_nodes, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.frontend import load_model
-from qforge.graph import constant_of, has_weights, input_specs, name_of, npu_nodes, shape_of
 from qforge.lowering.integer_graph import lower
 from qforge.quant.imported import import_qdq
-from qforge.quant.plan import QuantPlan
 from qforge.runtime.program import Program
 
 InputShapes = dict[str, tuple[int, ...]]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.lowering.fixed_point import Result, in_half, real
 from qforge.lowering.primitives import Shape, Value
-from qforge.quant.plan import Edge, Grid, QuantPlan
 
 _TYPES = frozenset(
     ir.DataType[name]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 import onnx_ir as ir
 
 from qforge.config.schema import DEFAULT, CheckMode, CompilerConfig, ScheduleStrategy
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import name_of, npu_nodes
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import name_of, npu_nodes
 from qforge.lowering.patterns import find_matches
 from qforge.lowering.schedule.directives import Bundle, Directives, Section
 

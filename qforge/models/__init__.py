@@ -3,10 +3,10 @@
 import copy
 from pathlib import Path
 
-from qforge import events
 from qforge.config.inputs import input_config, input_processor, parse_input_shapes
 from qforge.config.schema import DEFAULT, BuildConfig, ColorSpace, InputQuantConfig
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.models.named import INPUT_NAME, ImageModel, exported, models_folder
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"

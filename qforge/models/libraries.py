@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 
 from qforge.config.schema import ModelConfig
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 
 _LARGEST_SINGLE_FILE = 1 << 30  # well inside protobuf's limit of 2 GB
 

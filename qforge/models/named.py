@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from qforge import events
 from qforge.config.schema import ModelConfig
-from qforge.errors import UserError
-from qforge.files import cache_folder, file_stems
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import cache_folder, file_stems
 
 INPUT_NAME = "input"
 OUTPUT_NAME = "logits"

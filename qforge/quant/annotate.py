@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import has_weights, name_of, npu_nodes, on_cpu, shape_of
-from qforge.quant.op_rules import ABSORBS_CLAMP, CLAMPS, SHARES_GRID, data_inputs, is_float, sole_reader
-from qforge.quant.plan import Edge, Grid, IntType, QuantPlan
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import has_weights, name_of, npu_nodes, on_cpu, shape_of
+from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS, SHARES_GRID
+from qforge.core.operands import data_inputs, is_float, sole_reader
+from qforge.core.plan import Edge, Grid, IntType, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.quant.precision import FP32, Precision, choose_precision
-from qforge.quant.scheme import Scheme
 
 
 @dataclass

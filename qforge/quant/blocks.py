@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
-from qforge.graph import has_weights, name_of
-from qforge.quant.op_rules import ACTIVATIONS, GLOBAL_MEANS, is_float
+from qforge.core.graph import has_weights, name_of
+from qforge.core.op_traits import ACTIVATIONS, GLOBAL_MEANS
+from qforge.core.operands import is_float
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from qforge import reuse
-from qforge.quant.plan import QuantPlan
+from qforge.core.plan import QuantPlan
 from qforge.reuse.store import overhearing
 
 _ARRAYS = ("codes", "scale", "zero_point", "bias")

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from qforge import events
 from qforge.config.methods import CropSettings
-from qforge.graph import Sample, Samples, TensorSpec
+from qforge.core import events
+from qforge.core.graph import Sample, Samples, TensorSpec
 
 _COLOURS = 3
 _SMALLEST_SIDE = 32

@@ -4,11 +4,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qforge.core.graph import name_of
+from qforge.core.op_traits import MOVES_DATA
+from qforge.core.plan import LARGEST_HALF, Edge, LayerWeights, QuantPlan
 from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network, in_conv_order
-from qforge.graph import name_of
-from qforge.quant.op_rules import MOVES_DATA
-from qforge.quant.plan import LARGEST_HALF, Edge, LayerWeights, QuantPlan
 
 
 class FakeQuantized(Hooks):

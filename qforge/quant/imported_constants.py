@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, npu_nodes, shape_of
+from qforge.core.operands import data_inputs, sole_reader
+from qforge.core.plan import Edge, Grid, IntType, LayerWeights
 from qforge.frontend.naming import Namespace, all_values
 from qforge.frontend.origins import describe, record_origins
 from qforge.frontend.rewriting import made_by, new_constant, remove_dead_code
-from qforge.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, npu_nodes, shape_of
-from qforge.quant.op_rules import data_inputs, sole_reader
-from qforge.quant.plan import Edge, Grid, IntType, LayerWeights
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")

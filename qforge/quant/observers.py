@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qforge import reuse
 from qforge.config.schema import QuantConfig
-from qforge.errors import UserError, did_you_mean
-from qforge.quant.plan import Grid, IntType
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.plan import Grid, IntType
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256

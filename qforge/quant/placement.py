@@ -4,15 +4,16 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.graph import has_weights, name_of, npu_nodes
+from qforge.core.op_traits import NORMS
+from qforge.core.operands import data_inputs, is_float
+from qforge.core.plan import Edge, Grid, IntType
+from qforge.core.scheme import Integers, Scheme
 from qforge.frontend.calls import inside_call
-from qforge.graph import has_weights, name_of, npu_nodes
 from qforge.quant.annotate import Annotation, annotate, state_links
-from qforge.quant.op_rules import NORMS, data_inputs, is_float
-from qforge.quant.plan import Edge, Grid, IntType
 from qforge.quant.precision import FP32, Precision, choose_precision
-from qforge.quant.scheme import Integers, Scheme
 
 _WIDENING_KEYS = ("highest_mix_precision", "transformer_opt_level", "end_layer_bits")
 

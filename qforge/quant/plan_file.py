@@ -8,9 +8,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from qforge.errors import UserError
-from qforge.files import replacing
-from qforge.quant.plan import FP32_MANTISSA, Datapath, Edge, Grid, IntType, LayerWeights, QuantPlan
+from qforge.core.errors import UserError
+from qforge.core.files import replacing
+from qforge.core.plan import FP32_MANTISSA, Datapath, Edge, Grid, IntType, LayerWeights, QuantPlan
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "qforge.plan"

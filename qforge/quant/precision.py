@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import DEFAULT, DataType, LayerConfig, QuantConfig
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import has_weights, npu_nodes, npu_outputs
+from qforge.core.op_traits import NORMS, SHARES_GRID
+from qforge.core.operands import data_inputs, multiplies_activations, sole_reader
+from qforge.core.plan import IntType
+from qforge.core.scheme import Scheme
 from qforge.frontend import original_names, original_op_types
 from qforge.frontend.attention import Attention, find_attention
-from qforge.graph import has_weights, npu_nodes, npu_outputs
-from qforge.quant.op_rules import NORMS, SHARES_GRID, data_inputs, multiplies_activations, sole_reader
-from qforge.quant.plan import IntType
-from qforge.quant.scheme import Scheme
 
 FP32 = IntType(32, signed=True)
 """Stands for "no grid" while types are chosen, and so ranks above them all. It never enters a plan."""

@@ -4,15 +4,15 @@ import tempfile
 from pathlib import Path
 
 from qforge.config.schema import QuantConfig
+from qforge.core.graph import Samples, name_of
+from qforge.core.plan import QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
-from qforge.graph import Samples, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.layerwise.easy_quant import search_activation_scales
 from qforge.quant.placement import place_types
-from qforge.quant.plan import QuantPlan
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
-from qforge.quant.scheme import Scheme
 from qforge.quant.ties import break_ties
 from qforge.quant.weights import round_to_nearest, snap_grids
 

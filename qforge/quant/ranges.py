@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from qforge.config.schema import QuantConfig
+from qforge.core.errors import UserError
+from qforge.core.graph import Samples, attribute, name_of, npu_outputs
+from qforge.core.op_traits import BOUNDED, CLAMPS, GLOBAL_MEANS
+from qforge.core.operands import sole_reader
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Watch
-from qforge.errors import UserError
-from qforge.graph import Samples, attribute, name_of, npu_outputs
 from qforge.quant.annotate import Annotation
 from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
-from qforge.quant.op_rules import BOUNDED, CLAMPS, GLOBAL_MEANS, sole_reader
 
 _MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import onnx_ir as ir
 from torch import Tensor
 
-from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.graph import Samples, input_specs, name_of
 from qforge.engine.cache import Storage
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
-from qforge.graph import Samples, input_specs, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.blocks import Block, find_blocks
 from qforge.quant.checkpoint import Checkpoint

@@ -4,8 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from qforge.graph import constant_of, name_of
-from qforge.quant.plan import Edge, QuantPlan
+from qforge.core.graph import constant_of, name_of
+from qforge.core.plan import Edge, QuantPlan
 
 
 def weight_sizes(model: ir.Model, plan: QuantPlan) -> dict[str, int]:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
+from qforge.core.graph import Samples
+from qforge.core.plan import QuantPlan
 from qforge.engine.cache import Cache, Encoding, Rows, Storage
 from qforge.engine.network import FLOAT, Network, Result, Tensors
-from qforge.graph import Samples
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import QuantPlan
 
 Stream = dict[str, Cache]
 

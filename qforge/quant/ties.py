@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import name_of
-from qforge.quant.plan import Edge, QuantPlan
+from qforge.core.graph import name_of
+from qforge.core.plan import Edge, QuantPlan
 
 _SUMS = ("Add", "Sub")
 _AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import DataType, QuantConfig
-from qforge.graph import channel_axis, constant_of, input_at, name_of, shape_of
-from qforge.quant.plan import FP32_MANTISSA, Edge, IntType, LayerWeights, QuantPlan, round_to_half
+from qforge.core import events
+from qforge.core.graph import channel_axis, constant_of, input_at, name_of, shape_of
+from qforge.core.plan import FP32_MANTISSA, Edge, IntType, LayerWeights, QuantPlan, round_to_half
 
 _LARGEST_BIAS = 2**30  # half of int32: the other half is for the products
 _SMALLEST_RANGE = 1e-15

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from qforge.events import Advance, Sink
+from qforge.core.events import Advance, Sink
 from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.figures import score, size
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from qforge import events
 from qforge.analysis.distribution import Distribution
-from qforge.graph import name_of
+from qforge.core import events
+from qforge.core.graph import name_of
 from qforge.report.figures import describe, figures_of, settings_of
 from qforge.report.layer_tables import text_table
 from qforge.report.layer_view import LayerView, Row

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.diagnoses.diagnosis import entries_as_data
 from qforge.analysis.node_types import annotated
+from qforge.core.build_files import DUMP_FILE
 from qforge.frontend import save_model
 from qforge.quant.sizes import weight_sizes
 from qforge.report.layer_tables import write_node_types, write_precision_analysis
 from qforge.report.records import write_json
-from qforge.saved_build import DUMP_FILE
 
 if TYPE_CHECKING:
     from qforge.quant.auto import AutoResult

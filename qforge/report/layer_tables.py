@@ -9,10 +9,10 @@ from rich.cells import cell_len
 
 from qforge.analysis.layers import LayerError
 from qforge.analysis.node_types import node_types, written_type
+from qforge.core.graph import name_of, shape_of
+from qforge.core.operands import is_float
+from qforge.core.plan import QuantPlan
 from qforge.frontend import original_names
-from qforge.graph import name_of, shape_of
-from qforge.quant.op_rules import is_float
-from qforge.quant.plan import QuantPlan
 
 _GRADES = {"good": (0.999, "#c8e6c9"), "fair": (0.98, "#fff3b0"), "poor": (-2.0, "#ffb3b3")}
 """The least cosine of each grade, and its colour."""

@@ -13,9 +13,10 @@ from qforge.analysis.layers import Layer, LayerError, find_layers
 from qforge.analysis.node_types import node_types
 from qforge.analysis.survey import OWN_ERROR_SAMPLES
 from qforge.config.schema import PrecisionAnalysisMethod
-from qforge.graph import constant_of, name_of, on_cpu
-from qforge.quant.op_rules import SHARES_GRID, data_inputs
-from qforge.quant.plan import Edge, Grid
+from qforge.core.graph import constant_of, name_of, on_cpu
+from qforge.core.op_traits import SHARES_GRID
+from qforge.core.operands import data_inputs
+from qforge.core.plan import Edge, Grid
 from qforge.quant.similarity import EXACT_DB
 
 _WORST = 4

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
-from qforge.graph import name_of
+from qforge.core.graph import name_of
 
 _PACKAGES = ("qforge", "torch", "numpy", "onnx", "onnx-ir", "onnxruntime", "hydra-core")
 

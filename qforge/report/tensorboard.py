@@ -17,7 +17,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from qforge.events import Settings, Sink
+from qforge.core.events import Settings, Sink
 
 
 class TensorBoardSink(Sink):

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from qforge import events
 from qforge.config.schema import BuildConfig
-from qforge.files import cache_folder
+from qforge.core import events
+from qforge.core.files import cache_folder
 from qforge.reuse.store import Cache, Entry, FolderStore, Store
 
 __all__ = ["Entry", "cache", "checkpoints", "reusing"]

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from qforge import events
-from qforge.files import replacing
+from qforge.core import events
+from qforge.core.files import replacing
 from qforge.reuse.fingerprint import fingerprint
 from qforge.reuse.software import software
 

@@ -7,12 +7,12 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from qforge import events
 from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import file_stems, read_limited, replacing
+from qforge.core.graph import Sample, TensorSpec
 from qforge.data.text import decode
-from qforge.errors import UserError
-from qforge.files import file_stems, read_limited, replacing
-from qforge.graph import Sample, TensorSpec
 from qforge.runtime.runners import CompileQdq, Runner, open_model
 
 _LARGEST_LIST = 64 << 20

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qforge.graph import TensorSpec
+from qforge.core.graph import TensorSpec
 from qforge.runtime.compression import decompress
 from qforge.runtime.encoding import Arrays
 from qforge.runtime.executable import Executable, ShapeGroup, Variant

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qforge.graph import TensorSpec
+from qforge.core.graph import TensorSpec
 from qforge.runtime.compression import compress
 from qforge.runtime.executable import Executable, ShapeGroup, Variant
 from qforge.runtime.instructions import Region, Schedule, Sync

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qforge.graph import Sample, TensorSpec
+from qforge.core.graph import Sample, TensorSpec
 from qforge.runtime.instructions import Schedule
 from qforge.runtime.machine import Machine
 from qforge.runtime.program import Program

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.runtime.elementwise import FUNCTIONS, cast
 from qforge.runtime.products import conv, matmul, windows
 from qforge.runtime.program import Tensor

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 from qforge.runtime.instructions import TRANSFER, Instruction, Memory, Region, Schedule, Sync
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Program, Tensor

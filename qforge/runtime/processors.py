@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from qforge.graph import TensorSpec
+from qforge.core.graph import TensorSpec
 
 
 @dataclass(frozen=True)

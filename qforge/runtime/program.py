@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qforge.graph import TensorSpec
+from qforge.core.graph import TensorSpec
 from qforge.runtime.processors import Chain
 
 

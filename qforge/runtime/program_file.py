@@ -12,8 +12,8 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from qforge.errors import CheckFailed, UserError
-from qforge.files import replacing
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.files import replacing
 from qforge.runtime.decoding import decode
 from qforge.runtime.encoding import encode
 from qforge.runtime.executable import Executable

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, TensorSpec, input_specs, name_of, shape_of
 from qforge.frontend.interface import fix_input_shapes
 from qforge.frontend.loading import read_model
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
-from qforge.graph import Sample, TensorSpec, input_specs, name_of, shape_of
 from qforge.runtime.executable import Executable
 from qforge.runtime.program_file import SIGNATURE, blaming_file, load_executable
 from qforge.runtime.simulator import run_with_processors

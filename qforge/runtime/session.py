@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from qforge.errors import did_you_mean
-from qforge.graph import Sample
+from qforge.core.errors import did_you_mean
+from qforge.core.graph import Sample
 from qforge.runtime.executable import ShapeGroup, with_batch
 from qforge.runtime.program import Port
 from qforge.runtime.program_file import blaming_file, load_executable

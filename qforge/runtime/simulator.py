@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import Sample, TensorSpec
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import Sample, TensorSpec
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Op, Program
 

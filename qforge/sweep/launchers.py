@@ -14,7 +14,7 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from qforge.config.overrides import quoted
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.sweep.resources import Share, count_cores, share_among
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qforge.config.schema import COSTS
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 _NEEDS = {"top1": "eval.dataset has no labels for a classifier", "metric": "eval.metric gave no number"}
 

@@ -12,8 +12,8 @@ import joblib
 from filelock import FileLock, Timeout
 from hydra.core.utils import env_override
 
-from qforge import events
-from qforge.files import cache_folder
+from qforge.core import events
+from qforge.core.files import cache_folder
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

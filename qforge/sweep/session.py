@@ -12,11 +12,11 @@ from pathlib import Path
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from qforge import events
 from qforge.config.composition import Composer
 from qforge.config.schema import COSTS
-from qforge.errors import UserError
-from qforge.files import cache_folder
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import cache_folder
 from qforge.sweep import worker
 from qforge.sweep.launchers import Launch, launcher_name, launching
 from qforge.sweep.trial import TRIAL_FILE, Frontend, Trial, TrialRunner, require_search_split

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from qforge import events
 from qforge.config.composition import ConfigFiles
 from qforge.config.schema import BuildConfig
-from qforge.errors import UserError
-from qforge.files import replacing
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.files import replacing
 from qforge.sweep import worker
 from qforge.sweep.objectives import score
 from qforge.sweep.resources import Share

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from qforge.config.gx import GX_CORES
 from qforge.config.schema import BuildConfig, HardwareType
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from qforge.targets.target import Target

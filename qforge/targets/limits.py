@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qforge.graph import name_of, npu_nodes, shape_of
+from qforge.core.graph import name_of, npu_nodes, shape_of
 
 _MOST_NAMES_SHOWN = 5
 

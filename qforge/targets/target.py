@@ -7,12 +7,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import BuildConfig
-from qforge.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
+from qforge.core import events
+from qforge.core.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
+from qforge.core.plan import QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.lowering.hardware import NOMINAL, Hardware
-from qforge.quant.plan import QuantPlan
-from qforge.quant.scheme import Scheme
 from qforge.targets.limits import Limit, describe, offenders
 from qforge.targets.rewrites import rewrite
 

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
-from qforge.graph import FUSED_DOMAIN, OPSET, name_of, shape_of
+from qforge.core.graph import FUSED_DOMAIN, OPSET, name_of, shape_of
+from qforge.core.plan import LayerWeights, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.quant.annotate import annotate
-from qforge.quant.plan import LayerWeights, QuantPlan
-from qforge.quant.scheme import Scheme
 
 _FLOAT = ir.TensorType(ir.DataType.FLOAT)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import shape_of
+from qforge.core.graph import shape_of
 from scripts.architectures.builder import Builder, channels
 
 _CLASSES = 1000

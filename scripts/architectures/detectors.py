@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import shape_of
+from qforge.core.graph import shape_of
 from scripts.architectures.builder import Builder, channels
 
 _CLASSES = 80

@@ -17,12 +17,12 @@ import onnx_ir as ir
 from PIL import Image
 
 from qforge.config.schema import ConstProcessor
+from qforge.core.graph import TensorSpec
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
 from qforge.data.images import ImageDecoder
 from qforge.data.labels import find_labels
 from qforge.frontend.processors import replace_constants
-from qforge.graph import TensorSpec
 from scripts.fuzz.mutations import NUMBERS, WORDS, as_bytes, change_bytes, change_text
 from scripts.fuzz.trial import Read, Subject
 

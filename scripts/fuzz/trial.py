@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
-from qforge import events
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 
 CPU_SECONDS = 3
 MEMORY_BYTES = 1 << 30

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge import pipeline
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
 from qforge.config.validation import checked
 from qforge.frontend.reference import ReferenceSession
+from qforge.pipeline import stages
 from qforge.runtime import simulator
 from qforge.runtime.program_file import load_program
 from tests.export.models import as_written
@@ -42,7 +42,7 @@ class Project:
         return checked(data)
 
     def build(self, out="out", **settings):
-        return pipeline.build(self.config(out, **settings))
+        return stages.build(self.config(out, **settings))
 
     def run(self, path=None):
         """Each output, stacked over the samples: of the user's model, or of an ONNX or .qfx file."""

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from qforge import pipeline
 from qforge.config.loading import load_config
 from qforge.models import DEMO, DEMO_CALIBRATION, DEMO_HELD_OUT
+from qforge.pipeline import stages
 from tests.analysis.builds import normal, project, small_cnn, sqnr, weights
 from tests.export.models import as_written
 
@@ -21,7 +21,7 @@ def build(made, *overrides):
         f"output_dir={made.folder / 'out'}",
         f"calibration.dataset={made.folder / 'data'}",
     ]
-    return pipeline.build(load_config([*paths, *overrides])).metrics
+    return stages.build(load_config([*paths, *overrides])).metrics
 
 
 def kinds(metrics):
@@ -35,7 +35,7 @@ def printed(capsys):
 def test_a_healthy_model_draws_none(tmp_path, capsys):
     assert kinds(build(small_cnn(tmp_path), "quant.precision_analysis=true")) == []
     demo = load_config([f"output_dir={tmp_path / 'demo'}", "eval.size=10", "quant.precision_analysis=true"])
-    assert kinds(pipeline.build(demo).metrics) == [] and "Diagnosis" not in capsys.readouterr().out
+    assert kinds(stages.build(demo).metrics) == [] and "Diagnosis" not in capsys.readouterr().out
 
 
 def test_outlier_channels_and_the_layer_that_they_hurt(tmp_path, capsys):
@@ -147,7 +147,7 @@ def test_a_mask_on_a_grid_that_is_fine_enough_draws_none(tmp_path):
 def test_wrongly_normalised_images(tmp_path, capsys, mean, std):
     def digits(*overrides):
         data = [f"calibration.dataset={DEMO_CALIBRATION}", f"eval.dataset={DEMO_HELD_OUT}", "eval.size=50"]
-        return pipeline.build(
+        return stages.build(
             load_config([f"input={DEMO.path}", f"output_dir={tmp_path}", *data, *overrides])
         ).metrics
 

@@ -3,9 +3,9 @@ import sys
 import numpy as np
 import pytest
 
-from qforge import pipeline
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.frontend.reference import ReferenceSession
+from qforge.pipeline import stages
 from qforge.quant.plan_file import load_plan
 from qforge.quant.similarity import Similarity
 from tests.analysis.builds import normal, project, small_cnn, sqnr, strict_json, weights
@@ -73,7 +73,7 @@ def test_a_batch_is_taken_apart_for_the_metric(tmp_path):
 )
 def test_a_misspelt_metric_fails_before_the_model_is_read(tmp_path, reference, reason):
     with pytest.raises(UserError, match=reason):
-        pipeline.check(small_cnn(tmp_path).config(eval__metric=reference, input="absent.onnx"))
+        stages.check(small_cnn(tmp_path).config(eval__metric=reference, input="absent.onnx"))
 
 
 @pytest.mark.parametrize(

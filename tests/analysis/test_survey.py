@@ -4,9 +4,9 @@ import pytest
 from qforge.analysis.distribution import Draw, Histogram, activation_distribution, weight_distribution
 from qforge.analysis.layers import find_layers, layer_errors
 from qforge.analysis.survey import survey_layers
+from qforge.core.plan import Grid, IntType, LayerWeights, QuantPlan
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
-from qforge.quant.plan import Grid, IntType, LayerWeights, QuantPlan
 from tests.analysis.builds import sqnr
 from tests.graphs import CPU, calibrated, parse, random_samples, run_onnx_runtime
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import qforge
+import qforge.pipeline
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def pipeline(monkeypatch, tmp_path):
     """Stands in for the pipeline and keeps the configs that reach it, in an empty working directory."""
     built, checked = [], []
     stand_in = SimpleNamespace(built=built, checked=checked, build=built.append, check=checked.append)
-    monkeypatch.setitem(sys.modules, "qforge.pipeline", stand_in)
-    monkeypatch.setattr(qforge, "pipeline", stand_in, raising=False)
+    monkeypatch.setitem(sys.modules, "qforge.pipeline.stages", stand_in)
+    monkeypatch.setattr(qforge.pipeline, "stages", stand_in, raising=False)
     monkeypatch.chdir(tmp_path)
     return stand_in

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from qforge.cli import main
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ calibration.crop_ratio: data/test_images.py::test_center_crop_is_a_resize_of_the
 calibration.shuffle: data/test_subsets.py::test_with_shuffle_the_seed_chooses_the_calibration_samples
 eval.dataset: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
 eval.size: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
+eval.task: analysis/test_verdict.py::test_eval_task_overrides_the_inferred_one
 eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models
 eval.search_share: data/test_subsets.py::test_the_search_share_is_scored_apart
 eval.objectives: sweep/test_session.py::test_a_second_objective_gives_optunas_own_pareto_front
@@ -149,6 +150,7 @@ quant.enable_smooth_quant: quant/test_quantize.py::test_each_setting_changes_the
 quant.smooth_quant_threshold: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.smooth_quant_strength: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.transformer_opt_level: quant/test_precision.py::test_transformer_opt_level
+quant.protect: quant/protection/test_structure.py::test_without_protection_types_are_uniform
 quant.check: test_pipeline.py::test_quant_check_sees_a_type_that_a_neighbour_overruled
 quant.disable_auto_refine_scale: quant/test_weights.py::test_disable_auto_refine_scale_leaves_such_a_bias_in_float
 quant.enable_easy_quant: quant/test_quantize.py::test_each_setting_changes_the_plan

@@ -8,7 +8,7 @@ from hydra.core.config_store import ConfigStore
 from qforge.config import load_config
 from qforge.config.paths import CONF
 from qforge.config.schema import BuildConfig, ModelConfig
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 PRESETS = [
     f"{group}={path.stem}" for group in ("quant", "target") for path in sorted((CONF / group).glob("*.yaml"))

@@ -18,7 +18,7 @@ from qforge.config.schema import (
     QuantConfig,
 )
 from qforge.config.tree import to_data
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 SAMPLES = Path(__file__).parent / "samples"
 EXPECTED = BuildConfig(

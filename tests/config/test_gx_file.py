@@ -8,7 +8,7 @@ from qforge.cli.flags import parse_setting_flags
 from qforge.config import load_config
 from qforge.config.gx import GxConfig
 from qforge.config.loading import load_with_flags
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 LEO = """CORENAME: LEO_MPE
 MODEL_FILE: net.onnx

@@ -12,7 +12,7 @@ from qforge.config.schema import (
     OutputProcessor,
     QuantConfig,
 )
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 ENTRIES = [
     InputQuantConfig("a", "a.tar", calibration_mean=[1], calibration_std=[2]),

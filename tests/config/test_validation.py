@@ -9,7 +9,7 @@ from qforge.config.schema import BuildConfig, DataType, InputProcessor, LayerCon
 from qforge.config.tree import walk
 from qforge.config.unused import warn_about_unused_settings
 from qforge.config.validation import checked
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 
 def test_a_config_made_in_python_gets_its_types(heard):

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from qforge.config.schema import BuildConfig, CalibrationConfig, EvalConfig
+from qforge.core.graph import TensorSpec
 from qforge.data import open_calibration, open_evaluation
-from qforge.graph import TensorSpec
 
 
 def spec(*shape, name="x", dtype="float32"):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qforge.core.errors import UserError
 from qforge.data import archive
 from qforge.data.archive import open_archive
-from qforge.errors import UserError
 from tests.data.datasets import calibration, npy, npz, pack, spec
 
 KINDS = ["d.tar", "d.tar.gz", "d.tar.xz", "d.zip", "d"]

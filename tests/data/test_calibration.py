@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from qforge.config.schema import BuildConfig, DataFormat, InputQuantConfig
+from qforge.core.errors import UserError
 from qforge.data import arrays, open_calibration, open_sample_dir
-from qforge.errors import UserError
 from tests.data.datasets import calibration, firsts, flat, npy, npz, pack, spec
 
 NUMPY = {"format": DataFormat.Numpy}

@@ -1,6 +1,6 @@
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from tests.data.datasets import evaluation, firsts, flat, npy, npz, pack, spec
 
 IMAGES = {"val/a 1.png": flat(1, "L"), "val/猫.PNG": flat(2, "L")}

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from qforge.config.schema import BuildConfig, ColorSpace, InputProcessor, InputQuantConfig, Layout
+from qforge.core.errors import UserError
 from qforge.data import open_calibration
-from qforge.errors import UserError
 from tests.data.datasets import calibration, encoded, firsts, flat, noise, pack, spec
 
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]

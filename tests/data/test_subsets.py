@@ -4,10 +4,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
 from qforge.data import open_calibration, open_evaluation
 from qforge.data.subsets import draw, split_for_search
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
 from tests.analysis.builds import small_cnn, sqnr
 
 X = TensorSpec("x", (1, 3, 8, 8), np.dtype("float32"))

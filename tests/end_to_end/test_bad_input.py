@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from qforge import events
+from qforge.core import events
 from tests.end_to_end.project import TINY, model_from, write_samples
 
 

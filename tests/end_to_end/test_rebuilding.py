@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
-from qforge import pipeline
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.pipeline import stages
 from tests.end_to_end.project import TINY, contents
 
 OWN_FILES = {"notes.txt": b"mine", "axera/compiled.axmodel": b"from the vendor's tool"}
@@ -35,7 +35,7 @@ def test_a_build_that_fails_at_its_last_stage_changes_nothing(qforge, earlier, m
     def fail(*_):
         raise UserError("the disk is full")
 
-    monkeypatch.setattr(pipeline, "build_context", fail)
+    monkeypatch.setattr(stages, "build_context", fail)
     qforge(*TINY, "output_dir=out", "quant.weight_bits=4", status=2)
     assert contents("out") == earlier
 

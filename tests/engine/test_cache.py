@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from qforge.core.errors import UserError
 from qforge.engine.cache import Encoding, Storage
-from qforge.errors import UserError
 from tests.engine.pretend_gpu import ELSEWHERE, second_device
 from tests.graphs import CPU
 

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from qforge import pipeline
+from qforge.core.errors import UserError
 from qforge.engine.ops import register_op, registry
-from qforge.errors import UserError
+from qforge.pipeline import stages
 from qforge.targets.ascend.operators import load_definitions
 from tests.analysis.builds import normal, project, sqnr, weights
 from tests.targets.ascend.chip import attributes, run_deploy
@@ -82,7 +82,7 @@ def test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole(custom):
 
     definition.write_text(json.dumps(GATE | {"input_desc": GATE["input_desc"][:1], "attr": []}))
     with pytest.raises(UserError, match=r"'gate'.* has 2 inputs.*; it has the attribute 'gain'"):
-        pipeline.check(custom.config(**ascend, input=out, model_type="QuantAxModel"))
+        stages.check(custom.config(**ascend, input=out, model_type="QuantAxModel"))
 
 
 def test_elsewhere_they_become_standard_ops(custom):
@@ -93,4 +93,4 @@ def test_elsewhere_they_become_standard_ops(custom):
 def test_a_function_that_cannot_be_traced_is_named(custom):
     register_op("GateCustom", domain="my")(lambda node: lambda x, shift: x.no_such_method())
     with pytest.raises(UserError, match=r"'gate' \(my::GateCustom\) cannot be traced.*no_such_method"):
-        pipeline.check(custom.config())
+        stages.check(custom.config())

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import qforge
-from qforge import pipeline
+from qforge.core.errors import UserError
 from qforge.engine.device import open_device, tf32
-from qforge.errors import UserError
 from qforge.frontend.reference import ReferenceSession
+from qforge.pipeline import stages
 from qforge.quant.learning import loop
 from qforge.quant.learning.training import Training
 from tests.end_to_end.project import TINY, classifier, contents, write_samples
@@ -40,7 +40,7 @@ def elsewhere(request, monkeypatch):
     @contextmanager
     def pretended():
         with second_device() as device:
-            monkeypatch.setattr(pipeline, "open_device", lambda _: device)
+            monkeypatch.setattr(stages, "open_device", lambda _: device)
             yield []
 
     @contextmanager

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from qforge.core.errors import CheckFailed, UserError
 from qforge.engine import network as network_module
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
-from qforge.errors import CheckFailed, UserError
 from qforge.frontend.reference import ReferenceSession
 from tests.engine.blocks import residual_unit
 from tests.graphs import CPU, parse, random_samples

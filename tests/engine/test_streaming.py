@@ -1,9 +1,9 @@
 from itertools import chain
 
+from qforge.core.plan import Grid, IntType, QuantPlan
 from qforge.engine.network import Network
 from qforge.engine.streaming import WithState, roll
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import Grid, IntType, QuantPlan
 from tests.graphs import CPU, parse
 from tests.quant.models import feeds
 

@@ -6,9 +6,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from qforge.config.schema import QuantConfig
-from qforge.graph import input_specs
+from qforge.core.graph import input_specs
+from qforge.core.plan import Grid, IntType, LayerWeights
 from qforge.quant.annotate import annotate
-from qforge.quant.plan import Grid, IntType, LayerWeights
 from qforge.quant.weights import round_to_nearest
 from qforge.targets.axera.chips import CHIPS
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from qforge.core.graph import attribute, constant_of, move_to_cpu, on_cpu
+from qforge.core.plan import Edge, Grid, IntType, QuantPlan
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize
-from qforge.graph import attribute, constant_of, move_to_cpu, on_cpu
-from qforge.quant.plan import Edge, Grid, IntType, QuantPlan
 from tests.export.models import S8, U8, as_written, feed_for, op_types, random_layer, run
 
 

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime
 
 from qforge.config.schema import BuildConfig, OnnxOptimizeOption
+from qforge.core.graph import OPSET, input_specs, on_cpu
 from qforge.frontend import canonicalize
-from qforge.graph import OPSET, input_specs, on_cpu
 
 
 def build(text, opset=21, **constants):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from qforge.core.graph import constant_of
 from qforge.frontend.attention import MASK_MAGNITUDE, find_attention
-from qforge.graph import constant_of
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed
 
 ATTENTION = """g (float[1,4,8] q, float[1,8,4] k, float[1,4,8] v, int64[1,1,4] keep) => (float[1,4,8] y) {{

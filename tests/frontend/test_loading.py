@@ -3,10 +3,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of
 from qforge.frontend import load_model, original_names, original_op_types, save_model, storage
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import constant_of
 from tests.frontend.models import build, config, equivalent, ops, random_feed, run
 
 DENSE = """g (float[1,256] x) => (float[1,128] y) {

@@ -4,10 +4,10 @@ import onnx_ir as ir
 import pytest
 
 from qforge.config.schema import ModelType
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.graph import input_specs, npu_outputs, on_cpu, shape_of
 from qforge.frontend import canonicalize, passes
 from qforge.frontend.rewriting import rule
-from qforge.graph import input_specs, npu_outputs, on_cpu, shape_of
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed, run
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from qforge.config.schema import ConstProcessor, OpProcessor
-from qforge.errors import UserError
-from qforge.graph import attribute, constant_of, shape_of
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, constant_of, shape_of
 from tests.frontend.models import assert_canonical, build, canonical, ops, random_feed, run
 
 NEW = np.float32([[1, 2, 3], [4, 5, 6]])

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qforge.core.graph import constant_of, has_weights, input_at, input_specs, npu_nodes, shape_of
+from qforge.core.plan import Edge, Grid, IntType, LayerWeights, QuantPlan
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import constant_of, has_weights, input_at, input_specs, npu_nodes, shape_of
-from qforge.quant.plan import Edge, Grid, IntType, LayerWeights, QuantPlan
 
 U4, U8, U16 = (IntType(bits, signed=False) for bits in (4, 8, 16))
 S4, S8, S16 = (IntType(bits, signed=True) for bits in (4, 8, 16))

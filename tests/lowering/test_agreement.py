@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from qforge.core.plan import Edge, IntType
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower, lowering_methods
 from qforge.lowering.ops.activations import FORMULAS
-from qforge.quant.plan import Edge, IntType
 from qforge.runtime.simulator import run
 from tests.layer_agreement import assert_layers_agree, layer_disagreements
 from tests.lowering.plans import S4, S8, S16, U4, U8, U16, grid_for, model_of, plan_for, sample_for

@@ -3,10 +3,10 @@
 import pytest
 
 from qforge.config.schema import BuildConfig
+from qforge.core.graph import name_of
+from qforge.core.plan import QuantPlan
 from qforge.frontend import canonicalize
-from qforge.graph import name_of
 from qforge.lowering import lower, lowering_methods
-from qforge.quant.plan import QuantPlan
 from qforge.runtime.simulator import run
 from tests.backend_cases import check_each
 

@@ -9,7 +9,6 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from qforge import events
 from qforge.cli.inspect import inspect
 from qforge.config.schema import (
     BuildConfig,
@@ -25,10 +24,11 @@ from qforge.config.schema import (
     ScheduleStrategy,
     Shape,
 )
-from qforge.errors import CheckFailed, UserError
+from qforge.core import events
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.graph import move_to_cpu
 from qforge.export.qdq import to_qdq
 from qforge.frontend import load_model
-from qforge.graph import move_to_cpu
 from qforge.lowering.compiler import check_compiler_settings, compile_model
 from qforge.lowering.reshaping import Quantized
 from qforge.lowering.schedule import schedule

@@ -3,9 +3,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from qforge.core.plan import Grid, IntType
 from qforge.lowering.fixed_point import Accumulator, Term, on_grid
 from qforge.lowering.primitives import constant
-from qforge.quant.plan import Grid, IntType
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -5,13 +5,13 @@ import onnx_ir as ir
 import pytest
 
 from qforge.config.schema import BuildConfig, DataType, InputProcessor, Layout, OutputProcessor
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.plan import Grid, LayerWeights, QuantPlan
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower, why_unsupported
 from qforge.lowering.qdq import for_nominal_npu
-from qforge.quant.plan import Grid, LayerWeights, QuantPlan
 from qforge.runtime.program_file import load_program, save_executable
 from qforge.runtime.simulator import compute, run, run_layer, run_with_processors
 from tests.layer_agreement import assert_layers_agree

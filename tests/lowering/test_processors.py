@@ -15,11 +15,11 @@ from qforge.config.schema import (
     Layout,
     OutputProcessor,
 )
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
+from qforge.core.plan import Grid, IntType
 from qforge.data import open_calibration
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.quant.plan import Grid, IntType
 from qforge.runtime.processors import Chain
 
 ENUMS = {

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from qforge.core.plan import QuantPlan
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower
-from qforge.quant.plan import QuantPlan
 from qforge.runtime.simulator import run
 from tests.lowering.plans import model_of, sample_for
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qforge import events
 from qforge.config.schema import ScheduleStrategy
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.lowering.hardware import CostConstants
 from qforge.lowering.schedule import schedule
 from qforge.lowering.schedule.boxes import covering_box, extents, viewed_part

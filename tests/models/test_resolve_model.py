@@ -15,8 +15,8 @@ from qforge.config.schema import (
     InputQuantConfig,
     ModelConfig,
 )
+from qforge.core.errors import UserError
 from qforge.data import open_calibration, open_evaluation
-from qforge.errors import UserError
 from qforge.models import DEMO, resolve_model
 from qforge.models.named import models_folder
 from tests.data.datasets import spec

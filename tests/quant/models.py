@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from qforge.quant.plan import Edge
+from qforge.core.plan import Edge
 from tests.graphs import parse
 
 SAME = "pads = [1, 1, 1, 1]"

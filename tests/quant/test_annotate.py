@@ -1,9 +1,9 @@
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.plan import Edge
 from qforge.export.qdq import to_qdq
 from qforge.quant.annotate import annotate
-from qforge.quant.plan import Edge
 from tests.graphs import (
     GENERIC,
     calibrated,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qforge.graph import has_weights
+from qforge.core.graph import has_weights
 from qforge.quant.blocks import find_blocks
 from tests.graphs import parse
 from tests.quant.models import residual, transformer

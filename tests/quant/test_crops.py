@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from qforge import events
 from qforge.config.methods import CropSettings
-from qforge.graph import TensorSpec
+from qforge.core import events
+from qforge.core.graph import TensorSpec
 from qforge.quant.crops import WithCrops
 from qforge.quant.layerwise.statistics import Accumulator
 from tests.graphs import calibrated, contents, parse, random_samples, sqnr_db

@@ -4,13 +4,13 @@ import pytest
 from onnxruntime import quantization as ort
 
 from qforge.config.schema import BuildConfig, DataType, LayerConfig, ModelType
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of, has_weights
+from qforge.core.plan import Edge, Grid, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize, save_model
-from qforge.graph import constant_of, has_weights
 from qforge.quant.imported import import_qdq
-from qforge.quant.plan import Edge, Grid, QuantPlan
-from qforge.quant.scheme import Scheme
 from qforge.targets import select_target
 from tests.export.models import U8, as_written, classifier, detector, feed_for, op_types, plan_for, run
 

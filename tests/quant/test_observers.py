@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.plan import Grid, IntType
 from qforge.quant.observers import grid_for, observer_class
-from qforge.quant.plan import Grid, IntType
 from tests.graphs import quant_config
 
 U4, S4, U8, S8 = IntType(4, False), IntType(4, True), IntType(8, False), IntType(8, True)

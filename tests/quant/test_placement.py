@@ -5,12 +5,12 @@ import onnx_ir as ir
 import pytest
 import torch
 
+from qforge.core.plan import Datapath, Edge, Grid, IntType, QuantPlan, round_to_half
+from qforge.core.scheme import Integers, Scheme
 from qforge.export.qdq import to_qdq
 from qforge.lowering import lower
 from qforge.quant.fake_quantized import through_half
-from qforge.quant.plan import Datapath, Edge, Grid, IntType, QuantPlan, round_to_half
 from qforge.quant.plan_file import load_plan, save_plan
-from qforge.quant.scheme import Integers, Scheme
 from qforge.quant.sizes import weight_sizes
 from qforge.quant.weights import snap_scale
 from qforge.runtime import simulator

@@ -5,8 +5,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from qforge.errors import UserError
-from qforge.quant.plan import QuantPlan
+from qforge.core.errors import UserError
+from qforge.core.plan import QuantPlan
 from qforge.quant.plan_file import FORMAT_VERSION, load_plan, save_plan
 from tests.graphs import calibrated, contents, layer_config, random_samples
 from tests.quant.models import every_layer

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.plan import Edge
+from qforge.core.scheme import Scheme
 from qforge.quant.annotate import annotate
-from qforge.quant.plan import Edge
-from qforge.quant.scheme import Scheme
 from tests.graphs import GENERIC, layer_config, parse, quant_config
 from tests.quant.models import residual, transformer
 

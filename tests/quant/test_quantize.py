@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from qforge.config.methods import MethodSettings
+from qforge.core.errors import UserError
 from qforge.engine import network as engine
 from qforge.engine.network import Network
-from qforge.errors import UserError
 from qforge.export.qdq import to_qdq
 from qforge.quant.equalize.equalizers import equalize
 from qforge.quant.quantize import quantize

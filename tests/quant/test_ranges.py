@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from qforge.core.errors import UserError
+from qforge.core.plan import Edge
 from qforge.engine.network import Network
-from qforge.errors import UserError
-from qforge.quant.plan import Edge
 from qforge.quant.quantize import quantize
 from tests.graphs import (
     CPU,

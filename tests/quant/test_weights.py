@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from qforge.core.scheme import Scheme
 from qforge.export.qdq import to_qdq
-from qforge.quant.scheme import Scheme
 from tests.graphs import calibrated, parse, random_samples, run_onnx_runtime, sqnr_db
 from tests.quant.models import assert_sound, feeds, linear
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from qforge import pipeline
+from qforge.pipeline import stages
 from tests import stopping
 from tests.analysis.builds import small_cnn
 from tests.end_to_end.project import contents
@@ -68,11 +68,11 @@ def test_a_read_only_folder_is_named_and_left_alone(part, capfd):
 
 def test_a_second_build_is_refused_and_the_first_goes_on(cnn, capfd, monkeypatch):
     cnn.build("alone")
-    to_qdq = pipeline.to_qdq
+    to_qdq = stages.to_qdq
 
     def pausing():
         monkeypatch.setattr(
-            pipeline, "to_qdq", lambda *given: signal.raise_signal(signal.SIGSTOP) or to_qdq(*given)
+            stages, "to_qdq", lambda *given: signal.raise_signal(signal.SIGSTOP) or to_qdq(*given)
         )
         cnn.build()
 

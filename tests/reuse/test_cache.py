@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
-from qforge import events
 from qforge.analysis import predictions
+from qforge.core import events
 from qforge.data.images import ImageDecoder
 from qforge.engine import verify
 from qforge.frontend import passes

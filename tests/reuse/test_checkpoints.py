@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from qforge import events, pipeline
+from qforge.core import events
 from qforge.engine.ops import registry
+from qforge.pipeline import stages
 from qforge.quant.layerwise import method
 from qforge.quant.reconstruct import Reconstruction
 from qforge.reuse import software
@@ -197,7 +198,7 @@ def test_a_failure_after_the_last_block_costs_no_fit_and_loses_no_warning(residu
     cross = Reconstruction._cross
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Reconstruction, "_cross", lambda *given: events.warn("odd block") or cross(*given))
-        patch.setattr(pipeline, "to_qdq", lambda *_: 1 / 0)
+        patch.setattr(stages, "to_qdq", lambda *_: 1 / 0)
         residual.build(**SOLVE)
     walks = spy(monkeypatch, Reconstruction, "_walk")
     with events.listening(heard := events.Recorder()):
@@ -209,7 +210,7 @@ def test_a_failure_after_the_last_block_costs_no_fit_and_loses_no_warning(residu
 
 def test_the_checkpoint_holds_each_layer_once(residual, monkeypatch):
     with pytest.raises(ZeroDivisionError):
-        monkeypatch.setattr(pipeline, "to_qdq", lambda *_: 1 / 0)
+        monkeypatch.setattr(stages, "to_qdq", lambda *_: 1 / 0)
         residual.build(**SOLVE)
     files = list((residual.folder / "out/.checkpoint").iterdir())
     assert sorted(file.read_bytes().count(b"/codes") for file in files) == [0, 1, 1, 1, 1]

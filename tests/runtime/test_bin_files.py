@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from qforge.config.schema import BuildConfig, InputProcessor
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering.qdq import compile_qdq
 from qforge.runtime.bin_files import run_files

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.runtime import elementary, products
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Tensor

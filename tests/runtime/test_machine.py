@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 from qforge.lowering.schedule import schedule
 from qforge.runtime.instructions import Instruction, Memory, Sync
 from qforge.runtime.machine import Machine

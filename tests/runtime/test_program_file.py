@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.lowering.qdq import for_nominal_npu
 from qforge.runtime.instructions import Memory, Region
 from qforge.runtime.program_file import load_executable, load_program, save_executable

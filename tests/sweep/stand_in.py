@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 REFUSED, KILLED, BUGGY, ENDLESS, MEETS_ANOTHER = 101, 102, 103, 104, 105
 

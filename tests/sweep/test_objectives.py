@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.sweep.objectives import pareto_front, reported, score
 
 OUTPUTS = {"outputs": {"a": {"sqnr_db": 30, "cosine": 0.9}, "b": {"sqnr_db": 20, "cosine": 0.99}}}

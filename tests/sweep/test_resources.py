@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from qforge import events
+from qforge.core import events
 from qforge.sweep import resources
 from qforge.sweep.resources import VISIBLE_GPUS, Share, share_among
 

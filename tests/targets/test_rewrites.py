@@ -3,8 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from qforge.config.schema import BuildConfig
+from qforge.core.graph import on_cpu, shape_of
 from qforge.frontend import canonicalize, original_names
-from qforge.graph import on_cpu, shape_of
 from qforge.targets import select_target
 from qforge.targets.limits import offenders
 from qforge.targets.rewrites import REWRITES

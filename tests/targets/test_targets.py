@@ -2,9 +2,9 @@ import pytest
 
 from qforge import targets
 from qforge.config.schema import BuildConfig, HardwareType
-from qforge.errors import UserError
-from qforge.graph import npu_outputs, on_cpu
-from qforge.quant.scheme import Scheme
+from qforge.core.errors import UserError
+from qforge.core.graph import npu_outputs, on_cpu
+from qforge.core.scheme import Scheme
 from qforge.targets import register_target, select_target, target_names
 from qforge.targets.limits import longest_axis
 from qforge.targets.target import Target

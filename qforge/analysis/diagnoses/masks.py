@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis
+from qforge.core.graph import has_weights, name_of
+from qforge.core.op_traits import MOVES_DATA
+from qforge.core.operands import data_inputs
+from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.engine.network import Network
 from qforge.frontend.attention import mask_constants
-from qforge.graph import has_weights, name_of
-from qforge.quant.op_rules import MOVES_DATA, data_inputs
-from qforge.quant.plan import Edge, Grid, QuantPlan
 
 _LOGIT_PATH = MOVES_DATA | {"Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip"}
 _MASKED = -500.0  # no real logit lies below this

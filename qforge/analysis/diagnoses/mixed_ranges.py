@@ -9,11 +9,11 @@ import onnx_ir as ir
 import torch
 
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis
+from qforge.core.graph import Sample, name_of
+from qforge.core.operands import is_float
+from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
-from qforge.graph import Sample, name_of
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.op_rules import is_float
-from qforge.quant.plan import QuantPlan
 from qforge.quant.similarity import Similarity
 
 _REARRANGING = ("Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")

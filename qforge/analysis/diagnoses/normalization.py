@@ -15,11 +15,11 @@ from qforge.analysis.build_data import BuildData
 from qforge.analysis.diagnoses.diagnosis import Diagnosis
 from qforge.config.inputs import input_config, input_processor
 from qforge.config.schema import BuildConfig, Layout
+from qforge.core.graph import Sample, has_weights, name_of, shape_of
+from qforge.core.operands import is_float
 from qforge.data.images import IMAGE_SUFFIXES, MODES
 from qforge.data.preprocessing import per_channel, tensor_layout
 from qforge.engine.network import Network
-from qforge.graph import Sample, has_weights, name_of, shape_of
-from qforge.quant.op_rules import is_float
 
 _LARGE, _SMALL = 20.0, 0.02  # spreads, of the input and of the first layer's output
 _MEASURED_SAMPLES = 32

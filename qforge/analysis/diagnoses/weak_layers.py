@@ -9,18 +9,18 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from qforge import events
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis
 from qforge.analysis.layers import Layer, LayerError
 from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.graph import Sample, name_of
+from qforge.core.op_traits import SHARES_GRID
+from qforge.core.plan import Edge, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
-from qforge.graph import Sample, name_of
 from qforge.quant.equalize.regions import find_regions
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.learning.recipe import chosen_recipes
-from qforge.quant.op_rules import SHARES_GRID
-from qforge.quant.plan import Edge, QuantPlan
-from qforge.quant.scheme import Scheme
 from qforge.quant.similarity import HEALTHY_DB, Similarity
 
 _SUSPECTS = 16  # each costs two runs of the model

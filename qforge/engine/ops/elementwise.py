@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import FUSED_DOMAIN, attribute, input_at
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel, register_function, register_op
 from qforge.engine.ops.static import choice, scalar_of
-from qforge.graph import FUSED_DOMAIN, attribute, input_at
 
 _SAME_IN_TORCH: dict[str, Kernel] = {
     "Abs": torch.abs,

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from qforge.core.graph import attribute
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel, register_op
 from qforge.engine.ops.static import Table, static_shape
-from qforge.graph import attribute
 
 
 @register_op("Shape")

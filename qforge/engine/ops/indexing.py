@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qforge.core.graph import attribute
 from qforge.engine.ops.registry import Kernel, register_op
 from qforge.engine.ops.static import Table, choice, static_shape
-from qforge.graph import attribute
 
 _TORCH_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 

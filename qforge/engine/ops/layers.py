@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import FUSED_DOMAIN, attribute
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
 from qforge.engine.ops.static import explicit_pads, per_axis, static_shape
-from qforge.graph import FUSED_DOMAIN, attribute
 
 register_function("FullyConnected", F.linear, FUSED_DOMAIN)
 register_function("MatMul", torch.matmul)

@@ -10,8 +10,8 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
+from qforge.core.graph import OPSET, attribute
 from qforge.engine.ops.registry import Kernel, Unsupported, register_op
-from qforge.graph import OPSET, attribute
 
 BORROWED_OPS = ("Acos", "Asin", "Atan", "Celu", "LRN", "Softsign", "Tan")
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import attribute, input_at
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
 from qforge.engine.ops.static import Table, choice, constant_input, scalar_of, static_shape
-from qforge.graph import attribute, input_at
 
 register_function("Identity", lambda x: x)
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import FUSED_DOMAIN, attribute, input_at
 from qforge.engine.ops.registry import Kernel, register_op
 from qforge.engine.ops.static import choice, static_shape
-from qforge.graph import FUSED_DOMAIN, attribute, input_at
 
 
 @register_op("Softmax")

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import attribute
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
 from qforge.engine.ops.static import Table, explicit_pads, per_axis, static_shape
-from qforge.graph import attribute
 
 
 @dataclass(frozen=True)

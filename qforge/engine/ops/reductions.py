@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qforge.core.graph import attribute
 from qforge.engine.ops.registry import Kernel, register_op
 from qforge.engine.ops.static import constant_input, static_shape
-from qforge.graph import attribute
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
 """(x, axes, keep the reduced axes)"""

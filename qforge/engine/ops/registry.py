@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 Kernel = Callable[..., Any]
 """From a tensor (or None) per node input to a tensor, or to a tuple of them."""

@@ -13,9 +13,9 @@ import onnx_ir as ir
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import attribute
 from qforge.engine.ops.registry import Kernel, Unsupported, register_op
 from qforge.engine.ops.static import Table, choice, constant_input, static_shape
-from qforge.graph import attribute
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qforge.core.graph import attribute
 from qforge.engine.ops.registry import Kernel, Unsupported, register_op
 from qforge.engine.ops.static import Table, choice, static_shape
-from qforge.graph import attribute
 
 _GRID_MODES = {"linear": "bilinear", "nearest": "nearest", "cubic": "bicubic"}
 

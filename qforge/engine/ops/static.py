@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from qforge.core.graph import attribute, constant_of, input_at
 from qforge.engine.ops.registry import Unsupported
-from qforge.graph import attribute, constant_of, input_at
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...]:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, constant_of, shape_of
 from qforge.frontend.rewriting import Edit, Replacement, made_by, rule
-from qforge.graph import attribute, constant_of, shape_of
 
 _LARGEST_SUBGRAPH = 12
 _TOLERANCE = 5e-4  # of max(|y|, 1): allows for constants rounded to FP16

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
 from qforge.frontend.attention import is_mask_of
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
-from qforge.graph import attribute, constant_of, has_weights, input_at, shape_of
 
 _ARITHMETIC = ("Mul", "Div", "Add", "Sub")
 _CHANNEL_AXIS = {

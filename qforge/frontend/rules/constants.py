@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import OPSET, attribute, constant_of, name_of, shape_of
 from qforge.frontend.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
 from qforge.frontend.origins import describe
 from qforge.frontend.reference import RUNTIME_ERRORS, start_session
 from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, rule
-from qforge.graph import OPSET, attribute, constant_of, name_of, shape_of
 
 _LARGEST_GROWTH = 2**28  # elements that a constant may have beyond those of its ingredients
 _NEVER_FOLDED = ("Bernoulli", "Multinomial", "Random", "Dropout", "QuantizeLinear", "DequantizeLinear")

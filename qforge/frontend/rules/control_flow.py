@@ -5,9 +5,9 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.inference import is_static
 from qforge.frontend.rewriting import Edit, Replacement, integers, made_by, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 
 @rule("If", any_shape=True)

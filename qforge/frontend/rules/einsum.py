@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, shape_of
 from qforge.frontend.rewriting import Edit, Replacement, integers, rule
-from qforge.graph import attribute, shape_of
 
 _BROADCAST_LABELS = "9876543210"  # stand for the axes of an ellipsis, aligned at the right
 

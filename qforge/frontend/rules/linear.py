@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.rewriting import Edit, Replacement, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 _AS_ROWS = "qforge.as_rows"
 

@@ -8,11 +8,11 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import OPSET, attribute, shape_of
 from qforge.frontend.inference import newest_schema_of, schema_of, type_proto
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, rule
-from qforge.graph import OPSET, attribute, shape_of
 
 
 @rule("Swish", any_shape=True)

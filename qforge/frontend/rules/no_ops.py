@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.rewriting import (
     RESHAPES,
     Edit,
@@ -10,7 +11,6 @@ from qforge.frontend.rewriting import (
     made_only_for_reader,
     rule,
 )
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 _NEUTRAL_OPERANDS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
 _COMMUTATIVE = ("Add", "Mul", "And", "Or")

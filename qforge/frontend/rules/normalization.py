@@ -7,8 +7,8 @@ folded in like those after any other layer.
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.rewriting import Edit, Replacement, made_by, made_only_for_reader, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 
 @rule("Div", "Mul")

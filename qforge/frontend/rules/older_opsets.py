@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import OPSET, attribute, input_at
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, Rewrite, Rule, apply_rules, integers
 from qforge.frontend.structure import opset_of
-from qforge.graph import OPSET, attribute, input_at
 
 _UPGRADES: list[Rule] = []
 _REDUCTIONS = ["L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare"]

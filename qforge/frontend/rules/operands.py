@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 
 @rule("CastLike", any_shape=True)

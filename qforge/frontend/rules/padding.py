@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, made_only_for_reader, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, integers, rule
-from qforge.graph import attribute, constant_of, input_at, shape_of
 
 MOST_STEPS = 2048
 

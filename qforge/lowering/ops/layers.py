@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qforge.graph import name_of
+from qforge.core.graph import name_of
 from qforge.lowering.fixed_point import Accumulator, Result, Term, peak_of, real
 from qforge.lowering.primitives import (
     Value,

@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from qforge.graph import shape_of
+from qforge.core.graph import shape_of
 from qforge.lowering.fixed_point import Result, on_common_grid, on_grid
 from qforge.lowering.primitives import (
     Value,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import shape_of
+from qforge.core.graph import shape_of
 from qforge.lowering.fixed_point import Accumulator, Result, Term, centred, peak_of
 from qforge.lowering.ops.indexing import take_along
 from qforge.lowering.primitives import (

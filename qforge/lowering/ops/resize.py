@@ -14,7 +14,7 @@ from operator import add
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute
+from qforge.core.graph import attribute
 from qforge.lowering.fixed_point import Result, real
 from qforge.lowering.ops.movement import with_filler
 from qforge.lowering.primitives import Value, along, constant, take, where

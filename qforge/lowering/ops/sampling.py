@@ -8,7 +8,7 @@ from operator import add, mul
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute
+from qforge.core.graph import attribute
 from qforge.lowering.fixed_point import Result
 from qforge.lowering.primitives import (
     Value,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from qforge.config.schema import DEFAULT, BuildConfig
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 from qforge.lowering.processors.inputs import input_chain
 from qforge.lowering.processors.outputs import output_chain
 

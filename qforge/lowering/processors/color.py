@@ -3,8 +3,8 @@
 import math
 
 from qforge.config.schema import ColorSpace, CSCMode, InputProcessor
+from qforge.core.errors import UserError
 from qforge.data.preprocessing import CHANNELS, channel_order
-from qforge.errors import UserError
 from qforge.runtime.processors import Demosaic, YuvToColor
 
 Shape = tuple[int, ...]

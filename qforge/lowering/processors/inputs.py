@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from qforge import events
 from qforge.config.inputs import input_processor
 from qforge.config.schema import BuildConfig, ColorSpace, DataType, InputProcessor, Layout
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
 from qforge.data.preprocessing import changes_values, per_channel, tensor_layout
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
 from qforge.lowering.processors.color import Shape, bayer_source, unconverted_color, yuv_source
 from qforge.runtime.processors import Cast, Chain, Dequantize, Normalize, Pad, Step, Transpose, Trim
 

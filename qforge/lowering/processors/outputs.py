@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from qforge import events
 from qforge.config.inputs import output_processor
 from qforge.config.schema import BuildConfig, DataType
-from qforge.errors import UserError
-from qforge.graph import TensorSpec
-from qforge.quant.plan import Grid
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec
+from qforge.core.plan import Grid
 from qforge.runtime.processors import Cast, Chain, Quantize, Step, Transpose
 
 _DTYPES = {DataType.FP32: "float32", DataType.U8: "uint8"}

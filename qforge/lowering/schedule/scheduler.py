@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from qforge import events
 from qforge.config.schema import ScheduleStrategy
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.schedule.directives import Directives
 from qforge.lowering.schedule.emitter import Emitter

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from qforge.config.schema import DataType, LayerConfig, QuantConfig
+from qforge.core.graph import FUSED_DOMAIN, name_of, npu_outputs
+from qforge.core.op_traits import SHARES_GRID
+from qforge.core.operands import data_inputs
+from qforge.core.plan import Edge, IntType
+from qforge.core.scheme import Scheme
 from qforge.frontend import original_op_types
-from qforge.graph import FUSED_DOMAIN, name_of, npu_outputs
 from qforge.quant.annotate import Annotation, annotate
-from qforge.quant.op_rules import SHARES_GRID, data_inputs
-from qforge.quant.plan import Edge, IntType
 from qforge.quant.precision import FP32, choose_precision
-from qforge.quant.scheme import Scheme
 
 _NAMEABLE_BITS = (8, 16)  # in Pulsar2's `layer_configs`
 

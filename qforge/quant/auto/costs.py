@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from qforge.graph import channel_axis, has_weights, name_of, npu_nodes, shape_of
+from qforge.core.graph import channel_axis, has_weights, name_of, npu_nodes, shape_of
+from qforge.core.op_traits import SHARES_GRID
+from qforge.core.operands import data_inputs
+from qforge.core.plan import Edge, QuantPlan
 from qforge.quant.annotate import Annotation
 from qforge.quant.auto.choices import Widths
-from qforge.quant.op_rules import SHARES_GRID, data_inputs
-from qforge.quant.plan import Edge, QuantPlan
 from qforge.quant.sizes import weight_sizes
 
 _BYTE, _FLOAT_BITS = 8, 32

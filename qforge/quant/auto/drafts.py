@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
+from qforge.core.graph import Samples, name_of
+from qforge.core.operands import data_inputs
+from qforge.core.plan import Grid, IntType, LayerWeights, QuantPlan
 from qforge.engine.network import Network
-from qforge.graph import Samples, name_of
 from qforge.quant.annotate import Annotation
 from qforge.quant.auto.choices import Choices, Mix
 from qforge.quant.observers import grid_for
-from qforge.quant.op_rules import data_inputs
-from qforge.quant.plan import Grid, IntType, LayerWeights, QuantPlan
 from qforge.quant.ranges import observe
 from qforge.quant.reconstruct import Reconstruction
 from qforge.quant.weights import round_to_nearest, settle_bias

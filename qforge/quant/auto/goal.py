@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from qforge.config.auto import AutoSettings
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.scheme import Scheme
 from qforge.quant.auto.costs import Spending
-from qforge.quant.scheme import Scheme
 
 Scores = Mapping[str, float]
 """By the name of the goal's key. Higher is better."""

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qforge.core.errors import UserError
+from qforge.core.graph import Sample, Samples
+from qforge.core.plan import QuantPlan
 from qforge.engine.network import FLOAT, Hooks, Network
-from qforge.errors import UserError
-from qforge.graph import Sample, Samples
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import QuantPlan
 from qforge.quant.similarity import Similarity
 
 

@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from qforge import events
 from qforge.config.schema import BuildConfig, LayerConfig
+from qforge.core import events
+from qforge.core.graph import Samples, name_of
+from qforge.core.plan import QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
-from qforge.graph import Samples, name_of
 from qforge.quant.auto.choices import Choices, Mix
 from qforge.quant.auto.costs import Accountant, Spending
 from qforge.quant.auto.drafts import Drafts
@@ -17,9 +19,7 @@ from qforge.quant.auto.frontier import Frontier
 from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe, read_goal
 from qforge.quant.auto.holdout import Holdout, split
 from qforge.quant.auto.sensitivity import Noise, measure_noise, noise_of
-from qforge.quant.plan import QuantPlan
 from qforge.quant.quantize import quantize
-from qforge.quant.scheme import Scheme
 from qforge.quant.seeds import seeded
 
 _NEGLIGIBLE = 0.01  # of the noise that the best mix has anyway

@@ -16,13 +16,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
+from qforge.core import events
+from qforge.core.graph import Samples, name_of, shape_of
+from qforge.core.plan import Edge
 from qforge.engine.network import Hooks, Network, Tensors
-from qforge.graph import Samples, name_of, shape_of
 from qforge.quant.auto.choices import Choices, Widths
 from qforge.quant.auto.drafts import Drafts
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.plan import Edge
 
 _BYTES_PER_ELEMENT = 12  # an FP32 activation, and about two more that autograd keeps for it
 _LEAST_PASSES = 8  # a constant's gradient is summed over the batch, so it gets one draw a pass

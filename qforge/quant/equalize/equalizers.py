@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.errors import CheckFailed
+from qforge.core.graph import Samples, has_weights, name_of
 from qforge.engine.network import Network, Watch
-from qforge.errors import CheckFailed
-from qforge.graph import Samples, has_weights, name_of
 from qforge.quant.equalize.regions import Region, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
 from qforge.quant.equalize.rotation import rotate

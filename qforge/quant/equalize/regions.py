@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qforge.graph import (
+from qforge.core.graph import (
     attribute,
     channel_axis,
     constant_of,

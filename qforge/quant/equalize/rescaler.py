@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, constant_of, input_at, name_of
+from qforge.core.graph import attribute, constant_of, input_at, name_of
 from qforge.quant.equalize.regions import Region
 
 

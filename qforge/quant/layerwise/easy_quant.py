@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from qforge.config.methods import EasyQuantSettings
+from qforge.core.graph import Samples, has_weights, name_of
+from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network
-from qforge.graph import Samples, has_weights, name_of
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
-from qforge.quant.plan import Edge, QuantPlan
 from qforge.quant.seeds import seeded
 
 

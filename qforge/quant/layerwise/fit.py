@@ -9,14 +9,15 @@ from torch import Tensor
 
 from qforge.config.methods import SolverSettings
 from qforge.config.schema import QuantConfig
+from qforge.core.errors import UserError
+from qforge.core.graph import name_of, shape_of
+from qforge.core.op_traits import ACTIVATIONS
+from qforge.core.operands import sole_reader
 from qforge.engine.network import Tensors
-from qforge.errors import UserError
-from qforge.graph import name_of, shape_of
 from qforge.quant.blocks import Block
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.layerwise.statistics import Accumulator, Statistics
-from qforge.quant.op_rules import ACTIVATIONS, sole_reader
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Stream, Streams
 from qforge.quant.weights import least_scale, settle_bias, snap_scale

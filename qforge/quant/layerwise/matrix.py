@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qforge.graph import attribute, shape_of
+from qforge.core.graph import attribute, shape_of
 
 
 class LayerMatrix:

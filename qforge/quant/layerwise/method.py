@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qforge.config.schema import QuantConfig
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.plan import IntType
 from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.layerwise.statistics import Statistics
-from qforge.quant.plan import IntType
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from qforge.core.graph import Samples
+from qforge.core.operands import is_float
 from qforge.engine.network import Network, Tensors, Watch
-from qforge.graph import Samples
 from qforge.quant.learning.objective import channel_dimension
-from qforge.quant.op_rules import is_float
 
 
 def channel_importance(network: Network, samples: Samples, names: Collection[str]) -> Tensors:

@@ -7,12 +7,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.graph import channel_axis, name_of
+from qforge.core.operands import is_float
+from qforge.core.plan import QuantPlan
 from qforge.engine.device import tf32
 from qforge.engine.fast_path import accelerated
 from qforge.engine.network import Hooks, Tensors
-from qforge.graph import channel_axis, name_of
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.learning.objective import Objective
@@ -20,8 +22,6 @@ from qforge.quant.learning.parameters import LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
 from qforge.quant.learning.stiffness import set_stiffness
 from qforge.quant.learning.training import Batch, BlockModel, Training
-from qforge.quant.op_rules import is_float
-from qforge.quant.plan import QuantPlan
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Stream, Streams, load
 from qforge.quant.weights import settle_bias

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from qforge.core.graph import channel_axis, has_weights, shape_of
 from qforge.engine.network import Network, Tensors
-from qforge.graph import channel_axis, has_weights, shape_of
 
 
 def channel_dimension(network: Network, name: str) -> int:

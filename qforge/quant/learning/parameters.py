@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qforge.core.plan import Grid, LayerWeights
 from qforge.engine.fake_quant import OVERSHOOT, STRETCH, Arithmetic, LearnedQuantize, SoftRound, round_through
 from qforge.engine.network import in_conv_order
-from qforge.quant.plan import Grid, LayerWeights
 
 CURVATURE_PER_STIFFNESS = 8
 _SHORT_OF_A_TIE = 0.49  # nearer, and FP32 makes a tie of it at 16 bits

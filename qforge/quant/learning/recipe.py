@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from qforge import events
 from qforge.config.schema import QuantConfig
+from qforge.core import events
 from qforge.quant.learning.parameters import FreeLayer, LearnedLayer, RoundingLayer
 
 

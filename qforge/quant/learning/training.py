@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qforge.config.schema import QuantConfig
+from qforge.core.plan import QuantPlan
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.network import Network, Tensors
 from qforge.quant.blocks import Block
@@ -17,7 +18,6 @@ from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.learning.parameters import Annealing, LearnedGrid, LearnedLayer, RoundingLayer
 from qforge.quant.learning.recipe import Recipe
-from qforge.quant.plan import QuantPlan
 
 _RISE = 0.1  # of the steps. Adam's first steps move every weight by the full rate, all in concert
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from rich.cells import cell_len
 
-from qforge.files import spreadsheet_text
+from qforge.core.files import spreadsheet_text
 from qforge.report.comparison.pareto import Pareto
 from qforge.report.comparison.table import Table
 from qforge.report.comparison.trials import Trial

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 from qforge.report.comparison.trials import Trial
 from qforge.report.figures import describe
 

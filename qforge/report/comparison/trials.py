@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from qforge.errors import UserError
-from qforge.output_folder import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER
+from qforge.core.errors import UserError
 from qforge.report.figures import figures_of, settings_of, spelt
 
 DEEPEST = 8

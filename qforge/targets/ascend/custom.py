@@ -6,12 +6,12 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.ascend import AscendConfig
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import has_weights, npu_nodes, on_cpu
 from qforge.frontend.calls import restore_calls
 from qforge.frontend.origins import describe
-from qforge.graph import has_weights, npu_nodes, on_cpu
 from qforge.targets.ascend.operators import OperatorDefinition, definition_for, load_definitions
 
 

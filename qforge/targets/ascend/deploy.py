@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.text_encoding import CEscape
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of, name_of, npu_outputs, shape_of
+from qforge.core.plan import Edge, QuantPlan, round_to_half
 from qforge.export.builder import GraphBuilder
 from qforge.export.npu_part import npu_part
 from qforge.export.plain import make_plain
-from qforge.graph import constant_of, name_of, npu_outputs, shape_of
-from qforge.quant.plan import Edge, QuantPlan, round_to_half
 
 _INT8, _INT32 = ir.DataType.INT8, ir.DataType.INT32
 _KEPT_BITS = np.uint32(0xFFFFE000)  # of a scale's FP32 pattern

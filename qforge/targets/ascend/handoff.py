@@ -5,11 +5,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
-from qforge.files import replacing
+from qforge.core import events
+from qforge.core.files import replacing
+from qforge.core.graph import input_specs
+from qforge.core.plan import QuantPlan
 from qforge.frontend import save_model
-from qforge.graph import input_specs
-from qforge.quant.plan import QuantPlan
 from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.deploy import record_text, to_deploy
 from qforge.targets.ascend.layer_cases import Golden, write_layer_cases

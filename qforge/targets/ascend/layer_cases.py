@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.files import file_stems
+from qforge.core.graph import (
+    Sample,
+    attribute,
+    channel_axis,
+    constant_of,
+    input_at,
+    name_of,
+    npu_nodes,
+    shape_of,
+)
+from qforge.core.operands import is_float
+from qforge.core.plan import QuantPlan, round_to_half
 from qforge.export.plain import omitted_attributes
-from qforge.files import file_stems
-from qforge.graph import Sample, attribute, channel_axis, constant_of, input_at, name_of, npu_nodes, shape_of
 from qforge.lowering import lower
-from qforge.quant.op_rules import is_float
-from qforge.quant.plan import QuantPlan, round_to_half
 from qforge.runtime import simulator
 from qforge.targets.ascend import layouts, operators
 from qforge.targets.ascend.deploy import IntegerLayer

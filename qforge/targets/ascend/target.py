@@ -8,10 +8,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig, DataType
-from qforge.errors import UserError
-from qforge.graph import attribute, has_weights, shape_of
-from qforge.quant.plan import Datapath
-from qforge.quant.scheme import Integers, Scheme
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, has_weights, shape_of
+from qforge.core.plan import Datapath
+from qforge.core.scheme import Integers, Scheme
 from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.handoff import write_handoff
 from qforge.targets.limits import Limit

@@ -7,16 +7,16 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import BuildConfig
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.plan import QuantPlan
 from qforge.lowering import lower
 from qforge.lowering.batching import batched
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.schedule import schedule
 from qforge.lowering.settings import read_settings
 from qforge.lowering.timeline import estimate_latency
-from qforge.quant.plan import QuantPlan
 from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.handoff import write_handoff
 from qforge.targets.axera.limits import limits_of

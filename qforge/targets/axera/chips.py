@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qforge.quant.scheme import Scheme
+from qforge.core.scheme import Scheme
 
 
 def _names(text: str) -> frozenset[str]:

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import BuildConfig, DataType, ModelType
-from qforge.errors import CheckFailed, UserError
+from qforge.core import events
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.files import file_stems, replacing
+from qforge.core.graph import input_specs, name_of, npu_nodes, npu_outputs
+from qforge.core.plan import QuantPlan
 from qforge.export.layer_configs import layer_configs, precision_of
 from qforge.export.npu_part import npu_part
 from qforge.export.qdq import to_qdq
-from qforge.files import file_stems, replacing
 from qforge.frontend import save_model
-from qforge.graph import input_specs, name_of, npu_nodes, npu_outputs
-from qforge.quant.plan import QuantPlan
 from qforge.targets.axera.pulsar2_config import SAMPLE_FOLDER, pulsar2_config
 from qforge.targets.axera.rules import Rule, find_violations
 from qforge.targets.limits import abridged

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.targets.axera.chips import CHIPS, Chip
 from qforge.targets.limits import Limit, longest_axis
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, constant_of, input_at
+from qforge.core.graph import attribute, constant_of, input_at
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 

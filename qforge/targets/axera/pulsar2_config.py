@@ -18,8 +18,8 @@ from qforge.config.schema import (
     Layout,
     QuantMethod,
 )
+from qforge.core.graph import TensorSpec, input_specs, name_of
 from qforge.data.preprocessing import channel_order, tensor_layout
-from qforge.graph import TensorSpec, input_specs, name_of
 
 OUTPUT_FOLDER = "build"
 SAMPLE_FOLDER = "check_inputs"

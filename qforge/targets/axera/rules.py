@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.graph import OPSET, attribute, constant_of, input_at
+from qforge.core.op_traits import CLAMPS, SHARES_GRID
+from qforge.core.operands import is_float, sole_reader
 from qforge.export.plain import omitted_attributes
-from qforge.graph import OPSET, attribute, constant_of, input_at
-from qforge.quant.op_rules import CLAMPS, SHARES_GRID, is_float, sole_reader
 from qforge.targets.axera.chips import FLOAT_OPS
 from qforge.targets.axera.pairs import (
     DQ,

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.schema import BuildConfig
+from qforge.core import events
+from qforge.core.graph import attribute, npu_nodes
 from qforge.export.builder import GraphBuilder
 from qforge.frontend.origins import record_origins
-from qforge.graph import attribute, npu_nodes
 from qforge.targets.gx.compiler import find_compiler
 from qforge.targets.gx.cores import CORES, LIMITS
 from qforge.targets.gx.handoff import write_handoff

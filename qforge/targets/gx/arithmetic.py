@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, input_at, shape_of
+from qforge.core.graph import attribute, input_at, shape_of
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.emitter import Emitter, Operand
 from qforge.targets.gx.graphdef import Tensor

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qforge.config.gx import GxConfig
-from qforge.errors import UserError
-from qforge.files import cache_folder
+from qforge.core.errors import UserError
+from qforge.core.files import cache_folder
 
 CONFIG_FILE = "config.yaml"
 

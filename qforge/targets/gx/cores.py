@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qforge.config.gx import GxConfig
-from qforge.quant.plan import Datapath, IntType
-from qforge.quant.scheme import Integers, Scheme
+from qforge.core.plan import Datapath, IntType
+from qforge.core.scheme import Integers, Scheme
 
 _LAYERS = ("Conv", "ConvTranspose", "FullyConnected")
 

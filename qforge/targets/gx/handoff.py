@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from qforge import events
 from qforge.config.schema import BuildConfig
-from qforge.errors import UserError
-from qforge.quant.plan import QuantPlan
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.plan import QuantPlan
 from qforge.targets.gx.compiler import CONFIG_FILE, Compiler
 from qforge.targets.gx.cores import APUS, GRUS, LEO, Core
 from qforge.targets.gx.lowering import Frozen, freeze

@@ -6,8 +6,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qforge.graph import name_of, npu_nodes, npu_outputs, on_cpu, shape_of
-from qforge.quant.plan import QuantPlan
+from qforge.core.graph import name_of, npu_nodes, npu_outputs, on_cpu, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.targets.gx import arithmetic, movement, windows
 from qforge.targets.gx.cores import Core, LimitBroken
 from qforge.targets.gx.emitter import Emitter

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, shape_of
+from qforge.core.graph import attribute, shape_of
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.translation import Held, Rule, Translation, plain, required
 

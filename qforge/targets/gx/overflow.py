@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qforge import events
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import Sample, constant_of, name_of, npu_nodes
+from qforge.core.plan import LARGEST_HALF
 from qforge.frontend import original_names
 from qforge.frontend.reference import ReferenceSession
-from qforge.graph import Sample, constant_of, name_of, npu_nodes
-from qforge.quant.plan import LARGEST_HALF
 from qforge.targets.gx.arithmetic import MEANS, reduced_axes
 from qforge.targets.limits import abridged, describe
 

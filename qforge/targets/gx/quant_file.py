@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from qforge.quant.plan import QuantPlan
+from qforge.core.plan import QuantPlan
 from qforge.targets.gx.lowering import Frozen
 
 Entry = dict[str, Any]

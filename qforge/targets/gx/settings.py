@@ -4,11 +4,11 @@ import re
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.gx import GxConfig
 from qforge.config.schema import BuildConfig
-from qforge.errors import UserError, did_you_mean
-from qforge.graph import name_of, npu_outputs
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.graph import name_of, npu_outputs
 from qforge.targets.gx.cores import APUS, GRUS, LEO, Core
 from qforge.targets.gx.overflow import named_means
 

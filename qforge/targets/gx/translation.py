@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import constant_of, input_at, name_of, shape_of
-from qforge.quant.plan import QuantPlan
+from qforge.core.graph import constant_of, input_at, name_of, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.emitter import Emitter
 from qforge.targets.gx.graphdef import Tensor

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, shape_of
+from qforge.core.graph import attribute, shape_of
 from qforge.targets.gx.cores import APUS, LEO, Core, LimitBroken
 from qforge.targets.gx.graphdef import Tensor
 from qforge.targets.gx.translation import Held, Rule, Translation, channels_last

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from qforge import events
+from qforge.core import events
+from qforge.core.graph import npu_nodes
 from qforge.export.builder import GraphBuilder, drop_unused_constants
 from qforge.frontend.origins import record_origins
-from qforge.graph import npu_nodes
 from qforge.targets.limits import Limit
 from qforge.targets.rewrites import arithmetic, layout, reductions, windows
 from qforge.targets.rewrites.writer import Rewrite, Writer

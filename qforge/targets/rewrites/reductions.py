@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from qforge.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.targets.rewrites.writer import Rewrite, Writer, operand
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qforge.core.graph import OPSET, constant_of, name_of, shape_of
 from qforge.export.builder import GraphBuilder
-from qforge.graph import OPSET, constant_of, name_of, shape_of
 
 Operand = ir.Value | np.ndarray | float | list[int] | None
 """A number takes the type of the node's last tensor; a list is a shape, axes or indices."""

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qforge.graph import constant_of
+from qforge.core.graph import constant_of
 
 # These read values on the host, have a result whose size depends on values, or upload Python data.
 _BREAKS_A_CUDA_GRAPH = {

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
+from qforge.core.graph import OPSET, constant_of
 from qforge.engine.ops import kernel_for
-from qforge.graph import OPSET, constant_of
 from tests.engine.ops.kernel_rules import as_tuple, check_rules
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute
 from qforge.engine.ops import kernel_for, register_op, registry, supported_ops, why_unsupported
-from qforge.errors import UserError
-from qforge.graph import attribute
 from tests.engine.ops.running import apply, normal, one_node, parse, run
 
 

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
+from qforge.core.graph import attribute
 from qforge.frontend import original_op_types
-from qforge.graph import attribute
 from tests.frontend.models import build, equivalent, ops
 
 CONSTANTS = {

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import attribute, has_weights, shape_of
 from qforge.frontend import original_names, original_op_types
-from qforge.graph import attribute, has_weights, shape_of
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed, run
 
 CONSTANTS = {

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import FUSED_DOMAIN, attribute, on_cpu
 from qforge.frontend import original_op_types
-from qforge.graph import FUSED_DOMAIN, attribute, on_cpu
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed, run
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of, has_weights
 from qforge.frontend import original_names
-from qforge.graph import constant_of, has_weights
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}

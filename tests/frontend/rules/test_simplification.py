@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
-from qforge.graph import input_at
+from qforge.core.errors import UserError
+from qforge.core.graph import input_at
 from tests.frontend.models import build, canonical, equivalent, ops
 
 CONSTANTS = {

@@ -7,11 +7,11 @@ import numpy as np
 
 from qforge.config.auto import AutoSettings
 from qforge.config.schema import BuildConfig, QuantConfig
+from qforge.core.plan import Edge
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
 from qforge.frontend.reference import ReferenceSession
 from qforge.quant.auto import choose_precision_mix
-from qforge.quant.plan import Edge
 from qforge.targets.axera.chips import CHIPS
 from tests.graphs import CPU, parse
 

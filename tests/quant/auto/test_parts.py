@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from qforge.config.schema import QuantConfig
+from qforge.core.plan import Edge, Grid, IntType, QuantPlan
 from qforge.engine.network import Network
 from qforge.quant.auto.choices import Choices
 from qforge.quant.auto.costs import bit_operations, macs
@@ -11,7 +12,6 @@ from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.holdout import Holdout, split
 from qforge.quant.auto.knapsack import pick
 from qforge.quant.auto.sensitivity import measure_noise
-from qforge.quant.plan import Edge, Grid, IntType, QuantPlan
 from qforge.quant.seeds import seeded
 from tests.graphs import CPU, GENERIC, calibrated, parse, random_samples
 from tests.quant.auto.mixes import AX650, attention_block, outlier_chain, runtime_sqnr_db, token_samples

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qforge import events
 from qforge.config.schema import DataType, LayerConfig
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
+from qforge.core.plan import Edge
 from qforge.quant.auto.costs import macs
-from qforge.quant.plan import Edge
 from qforge.quant.sizes import weight_sizes
 from tests.graphs import GENERIC, calibrated, parse, random_samples
 from tests.quant.auto.mixes import (

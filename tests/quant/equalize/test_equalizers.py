@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from qforge.core.errors import CheckFailed
 from qforge.engine.network import Network
-from qforge.errors import CheckFailed
 from qforge.quant.equalize import regions
 from qforge.quant.equalize.equalizers import equalize
 from tests.graphs import CPU, calibrated, parse, quant_config, random_samples, run_onnx_runtime, sqnr_db

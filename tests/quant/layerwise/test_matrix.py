@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.functional import unfold
 
-from qforge.graph import constant_of, shape_of
+from qforge.core.graph import constant_of, shape_of
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from tests.graphs import CPU, parse, random_samples, run_onnx_runtime
 

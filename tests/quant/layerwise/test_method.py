@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qforge
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from tests.graphs import calibrated, layer_config, parse, random_samples, run_torch
 from tests.quant.models import assert_sound, every_layer, linear, residual
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
-from qforge import pipeline
 from qforge.config.schema import BuildConfig
 from qforge.config.validation import validate
-from qforge.errors import UserError
+from qforge.core.errors import UserError
+from qforge.pipeline import stages
 from qforge.runtime import simulator
 from qforge.runtime.program_file import load_program
 from qforge.targets import select_target
@@ -169,7 +169,7 @@ def test_an_op_that_atc_lacks_is_handed_off_with_its_definition(built):
 )
 def test_what_the_chip_cannot_do_is_refused_early(built, settings, message):
     with pytest.raises(UserError, match=message):
-        pipeline.check(built.config(**ASCEND, **settings))
+        stages.check(built.config(**ASCEND, **settings))
 
 
 @pytest.mark.parametrize(

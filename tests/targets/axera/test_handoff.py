@@ -25,7 +25,7 @@ from qforge.config.schema import (
     OutputProcessor,
     QuantConfig,
 )
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize, storage
 from qforge.targets import select_target

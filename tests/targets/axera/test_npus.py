@@ -2,7 +2,7 @@ import pytest
 
 from qforge.config.schema import BuildConfig, NPUMode
 from qforge.config.validation import NPU_MODES
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.lowering.hardware import NOMINAL
 from qforge.targets import select_target
 from qforge.targets.axera.chips import CHIPS

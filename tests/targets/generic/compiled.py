@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qforge.files import file_stems
-from qforge.graph import TensorSpec
+from qforge.core.files import file_stems
+from qforge.core.graph import TensorSpec
 from qforge.runtime.program import Op, Port, Program, Tensor
 from qforge.runtime.simulator import run_with_processors
 from qforge.targets.generic.c import write_c

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from qforge.core.graph import TensorSpec
+from qforge.core.plan import QuantPlan
 from qforge.frontend import canonicalize
-from qforge.graph import TensorSpec
 from qforge.lowering import lower, lowering_methods
-from qforge.quant.plan import QuantPlan
 from qforge.runtime import processors as steps
 from qforge.runtime.program import Port, Program, Tensor
 from tests.backend_cases import cases_for

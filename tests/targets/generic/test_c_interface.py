@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from qforge.config.schema import BuildConfig, CompilerConfig
-from qforge.errors import UserError
-from qforge.graph import move_to_cpu
+from qforge.core.errors import UserError
+from qforge.core.graph import move_to_cpu
+from qforge.core.plan import QuantPlan
 from qforge.lowering import lower
-from qforge.quant.plan import QuantPlan
 from qforge.runtime.bin_files import run_files
 from qforge.runtime.simulator import run
 from qforge.targets.generic.c import write_c, write_c_if_asked

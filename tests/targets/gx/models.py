@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from qforge.graph import shape_of
+from qforge.core.graph import shape_of
 from tests.graphs import parse
 
 EVERY_CORE, FLOAT_CORES = ("GRUS", "LEO", "APUS"), ("GRUS", "LEO")

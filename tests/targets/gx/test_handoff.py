@@ -11,8 +11,8 @@ from tensorboard.compat.proto import graph_pb2
 
 from qforge.config import BuildConfig
 from qforge.config.gx import GxConfig
-from qforge.errors import UserError
-from qforge.graph import npu_nodes, on_cpu
+from qforge.core.errors import UserError
+from qforge.core.graph import npu_nodes, on_cpu
 from qforge.targets import select_target
 from qforge.targets.gx.cores import LIMITS
 from qforge.targets.gx.lowering import RULES

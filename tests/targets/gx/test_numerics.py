@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qforge.config import BuildConfig
-from qforge.graph import npu_nodes
+from qforge.core.graph import npu_nodes
 from qforge.targets import select_target
 from qforge.targets.gx.lowering import freeze
 from tests.graphs import random_samples, run_onnx_runtime

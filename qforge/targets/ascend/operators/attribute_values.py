@@ -6,7 +6,7 @@ from typing import Any
 
 from qforge.config.formats import lenient_json
 from qforge.config.formats.document import Malformed
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators.vocabulary import DTYPE_SPELLINGS
 
 _LARGEST_FLOAT = 3.4028235e38

@@ -8,8 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from qforge import events
-from qforge.errors import did_you_mean
+from qforge.core import events
+from qforge.core.errors import did_you_mean
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.attribute_values import attribute_value
 from qforge.targets.ascend.operators.file_kinds import FileKind, require_kind

@@ -6,8 +6,8 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from qforge import events
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators.case import DTYPES, Case, CaseTensor
 from qforge.targets.ascend.operators.child_process import run_limited
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qforge.files import file_stems
+from qforge.core.files import file_stems
 from qforge.targets.ascend.operators.rendering import write_files
 from qforge.targets.ascend.operators.vocabulary import snake_case
 

@@ -2,7 +2,7 @@
 
 import re
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 DEFAULT_CHIP = "ascend910b"
 ARCHITECTURES = {"ascend310p": 2002, "ascend910b": 2201, "ascend310b": 3002}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from qforge import events
-from qforge.errors import CheckFailed
-from qforge.files import file_stems
+from qforge.core import events
+from qforge.core.errors import CheckFailed
+from qforge.core.files import file_stems
 from qforge.targets.ascend.operators.case import load_case
 from qforge.targets.ascend.operators.case_data import case_arrays
 from qforge.targets.ascend.operators.chips import DEFAULT_CHIP, chip_family

@@ -9,8 +9,8 @@ from typing import Any
 
 import openpyxl
 
-from qforge import events
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
 from qforge.targets.ascend.operators.attribute_values import attribute_value
 from qforge.targets.ascend.operators.definition_rules import (
     AttributeDraft,

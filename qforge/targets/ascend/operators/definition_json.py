@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from qforge import events
-from qforge.files import replacing
+from qforge.core import events
+from qforge.core.files import replacing
 from qforge.targets.ascend.operators.definition import OperatorDefinition, TensorDefinition
 from qforge.targets.ascend.operators.definition_rules import (
     AttributeDraft,

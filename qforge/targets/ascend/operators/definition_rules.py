@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from qforge import events
-from qforge.errors import UserError, did_you_mean
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.attribute_values import attribute_value
 from qforge.targets.ascend.operators.definition import (

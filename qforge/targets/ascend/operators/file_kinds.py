@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators.json_file import Field
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qforge import events
 from qforge.config.formats import lenient_json
 from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
 from qforge.config.tree import Place, spell
-from qforge.errors import UserError, did_you_mean
-from qforge.files import read_limited
+from qforge.core import events
+from qforge.core.errors import UserError, did_you_mean
+from qforge.core.files import read_limited
 
 
 @dataclass(frozen=True)

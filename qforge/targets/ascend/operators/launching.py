@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qforge import events
-from qforge.errors import CheckFailed, UserError
+from qforge.core import events
+from qforge.core.errors import CheckFailed, UserError
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.case import DTYPES, Case, Parameter
 from qforge.targets.ascend.operators.child_process import run_limited

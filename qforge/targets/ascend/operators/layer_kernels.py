@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators.case_writing import write_case
 from qforge.targets.ascend.operators.launching import USUAL_BLOCKS, cpp_type
 from qforge.targets.ascend.operators.rendering import cpp_literal, render

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators import definition_json
 from qforge.targets.ascend.operators.case import read_case
 from qforge.targets.ascend.operators.definition import OperatorDefinition

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qforge.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, did_you_mean
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.chips import DEFAULT_CHIP, chip_family
 from qforge.targets.ascend.operators.definition import AttributeDefinition, OperatorDefinition

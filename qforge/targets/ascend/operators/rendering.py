@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from qforge.errors import UserError
-from qforge.files import replacing
+from qforge.core.errors import UserError
+from qforge.core.files import replacing
 
 
 def render(template: str, **values: Any) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators.case import MAX_BLOCKS, Case
 from qforge.targets.ascend.operators.case_data import find
 from qforge.targets.ascend.operators.json_file import read_operator_file

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from qforge import events
 from qforge.config.schema import BuildConfig
-from qforge.files import file_stems, replacing
+from qforge.core import events
+from qforge.core.files import file_stems, replacing
 from qforge.lowering.primitives import Value
 from qforge.runtime.program import Program
 from qforge.targets.generic.c.dataflow import dataflow_of

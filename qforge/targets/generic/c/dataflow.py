@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qforge import events
+from qforge.core import events
 from qforge.lowering.primitives import Value, cast, constant, strides_of, view
 from qforge.runtime.program import Op, Program
 from qforge.targets.generic.c.processors import processed

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from qforge.errors import UserError
-from qforge.files import file_stems
+from qforge.core.errors import UserError
+from qforge.core.files import file_stems
 
 LONGEST_STRING = 4000  # C99 promises 4095 characters in a literal, and as many in a line
 _BYTES_A_LINE = 1000

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from qforge.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError
 from qforge.targets.ascend.operators import DebugOptions, debug_case, describe_file, write_case
 from qforge.targets.ascend.operators.case import DTYPES, load_case
 from qforge.targets.ascend.operators.case_data import case_arrays

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import openpyxl
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators import definition_for, load_definitions, write_definition
 from qforge.targets.ascend.operators.vocabulary import FORMATS, snake_case
 from tests.targets.ascend.operators.cases import operator, save

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 from qforge.targets.ascend.operators import debug_case, generate_project, load_definitions
 from qforge.targets.ascend.operators.launching import INCLUDE_FOLDER
 from qforge.targets.ascend.operators.project import FRAMEWORKS

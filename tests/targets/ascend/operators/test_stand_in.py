@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from qforge.errors import CheckFailed
+from qforge.core.errors import CheckFailed
 from qforge.targets.ascend.operators import DebugOptions, debug_case
 from qforge.targets.ascend.operators.case import DTYPES, load_case
 from qforge.targets.ascend.operators.launching import Launch

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from qforge.errors import UserError
+from qforge.core.errors import UserError
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes; leave room for a counter and a suffix
 

@@ -9,11 +9,11 @@ from qforge.analysis.assessment import judge_by
 from qforge.analysis.build_data import BuildData
 from qforge.analysis.node_types import check_types
 from qforge.config.schema import BuildConfig
+from qforge.core.errors import UserError
+from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
-from qforge.errors import UserError
-from qforge.preflight import Prepared
+from qforge.pipeline.preflight import Prepared
 from qforge.quant.equalize.equalizers import equalize
-from qforge.quant.plan import QuantPlan
 from qforge.quant.quantize import quantize
 
 if TYPE_CHECKING:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qforge import events
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.build_data import open_data, placeholder
 from qforge.config import BuildConfig, validate
+from qforge.core import events
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
@@ -17,16 +18,16 @@ from qforge.frontend import save_model
 from qforge.lowering.compiler import compile_model
 from qforge.lowering.reshaping import Quantized
 from qforge.models import resolve_model
-from qforge.output_folder import CHECKPOINT_FOLDER, CONTEXT_FILE, files_in, staging
-from qforge.preflight import prepare
-from qforge.quantizing import find_plan
+from qforge.pipeline.output_folder import files_in, staging
+from qforge.pipeline.preflight import prepare
+from qforge.pipeline.quantizing import find_plan
+from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sources
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import write_findings
 from qforge.report.page import Build, write_report
 from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
 from qforge.reuse import reusing
-from qforge.saved_build import QDQ_FILE, QuantizedModel, refuse_overwriting_sources
 from qforge.targets.generic.c import write_c_if_asked
 from qforge.targets.target import Handoff
 

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
-from qforge.quant.plan import Datapath, IntType, QuantPlan
+from qforge.core.plan import Datapath, IntType, QuantPlan
 
 
 class Integers(Enum):

@@ -11,13 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from qforge import events
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER
+from qforge.core.errors import UserError
 
-CONTEXT_FILE = "build_context.json"
-CHECKPOINT_FOLDER = ".checkpoint"
-PUBLISHING_FOLDER = ".publishing"
-"""The staging folder's name from the moment that its build has succeeded until all of it has moved."""
 _STAGING_FOLDER = ".staging"
 _LOCK_FILE = ".lock"
 _REPLACED_CONTEXT = ".replaced"

@@ -6,21 +6,19 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge import events
 from qforge.config.inputs import input_processor
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.config.tree import from_data
-from qforge.errors import UserError
+from qforge.core import events
+from qforge.core.build_files import CONTEXT_FILE, DUMP_FILE, FLOAT_FILE, PUBLISHING_FOLDER, QDQ_FILE
+from qforge.core.errors import UserError
+from qforge.core.graph import has_weights, name_of, npu_nodes, shape_of
+from qforge.core.plan import QuantPlan
 from qforge.frontend import save_model
 from qforge.frontend.loading import read_model
-from qforge.graph import has_weights, name_of, npu_nodes, shape_of
-from qforge.output_folder import CONTEXT_FILE, PUBLISHING_FOLDER, read_context
-from qforge.quant.plan import QuantPlan
+from qforge.pipeline.output_folder import read_context
 from qforge.quant.plan_file import load_plan, save_plan
 
-FLOAT_FILE = "frontend/optimized.onnx"
-DUMP_FILE = "frontend/optimized_quant.onnx"
-QDQ_FILE = "quant/model.qdq.onnx"
 _EQUALIZED_FILE = "quant/equalized.onnx"
 _PLAN_FILE = "quant/plan.safetensors"
 

@@ -11,20 +11,20 @@ from qforge.analysis.node_types import check_types
 from qforge.analysis.user_metric import UserMetric, load_metric
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.config.unused import warn_about_unused_settings
+from qforge.core.errors import UserError
+from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
+from qforge.core.plan import Grid, IntType, QuantPlan
+from qforge.core.scheme import Scheme
 from qforge.engine import ops
 from qforge.engine.custom_ops import load_with_custom_ops
-from qforge.errors import UserError
-from qforge.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
+from qforge.pipeline.saved_build import RESTARTS, QuantizedModel, load_build
 from qforge.quant.annotate import Annotation, state_links
 from qforge.quant.imported import import_qdq
 from qforge.quant.layerwise.method import method_class
 from qforge.quant.observers import observer_class
 from qforge.quant.placement import place_types
-from qforge.quant.plan import Grid, IntType, QuantPlan
-from qforge.quant.scheme import Scheme
-from qforge.saved_build import RESTARTS, QuantizedModel, load_build
 from qforge.targets import select_target
 from qforge.targets.target import Target
 

@@ -19,6 +19,8 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.op_traits import LAYERS
+
 OPSET = 21
 FUSED_DOMAIN = "qforge"
 _ON_CPU = "qforge.on_cpu"
@@ -78,7 +80,7 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
 
 def has_weights(node: ir.Node) -> bool:
     """Whether the node is a layer whose weights can be quantized ahead of time."""
-    return node.op_type in ("Conv", "ConvTranspose", "FullyConnected") and all(
+    return node.op_type in LAYERS and all(
         value is None or value.const_value is not None for value in node.inputs[1:]
     )
 
