@@ -2,7 +2,7 @@
 defaults:
   - base
   - model: demo
-  - quant: minmax
+  - quant: solve
   - target: ax650
   - experiment: null
   - sweep: null
