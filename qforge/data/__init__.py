@@ -1,8 +1,8 @@
 """Calibration and evaluation data: archives of images or arrays, streamed as samples."""
 
-from qforge.data.calibration import open_calibration
+from qforge.data.calibration import open_calibration, open_spare
 from qforge.data.evaluation import open_evaluation
 from qforge.data.sample_dir import open_sample_dir
 from qforge.data.samples import SampleSet
 
-__all__ = ["SampleSet", "open_calibration", "open_evaluation", "open_sample_dir"]
+__all__ = ["SampleSet", "open_calibration", "open_evaluation", "open_sample_dir", "open_spare"]

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Sequence
+from contextvars import Context
 from dataclasses import replace
 from functools import cache
 
@@ -16,10 +17,40 @@ from qforge.data.arrays import ArrayDecoder
 from qforge.data.members import fed_inputs, find_samples, first_folders, relative_names, size_limit
 from qforge.data.preprocessing import changes_values, image_decoder
 from qforge.data.samples import SampleSet, Source
-from qforge.data.subsets import draw
+from qforge.data.subsets import draw, spread
 
 
 def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet:
+    sources, taken = _sources_and_choice(config, inputs)
+    return _samples_at(taken, sources, config, inputs)
+
+
+def open_spare(config: BuildConfig, inputs: Sequence[TensorSpec], most: int) -> SampleSet | None:
+    """Up to `most` members of the calibration data that `open_calibration` leaves, if it leaves any."""
+
+    def listed_again() -> tuple[list[Source], list[int]]:
+        with events.listening(events.Sink()):
+            return _sources_and_choice(config, inputs)
+
+    sources, taken = Context().run(listed_again)  # out of earshot: `open_calibration` has said it all
+    names = sources[0].members
+    left = sorted(set(range(len(names))) - set(taken))
+    if config.quant.state_pairs:
+        places = ([place for place in left if place > taken[-1]] or left)[:most]
+    else:
+        places = [left[index] for index in spread([posixpath.dirname(names[place]) for place in left], most)]
+    return _samples_at(places, sources, config, inputs) if places else None
+
+
+def _samples_at(
+    places: list[int], sources: list[Source], config: BuildConfig, inputs: Sequence[TensorSpec]
+) -> SampleSet:
+    chosen = [source.at(places) for source in sources]
+    return SampleSet(chosen, fed_inputs(config, inputs), streaming=bool(config.quant.state_pairs))
+
+
+def _sources_and_choice(config: BuildConfig, inputs: Sequence[TensorSpec]) -> tuple[list[Source], list[int]]:
+    """All of the data, and the places of the members to calibrate on."""
     _check_tensor_names(config, [spec.name for spec in inputs])
     fed = fed_inputs(config, inputs)
     entries = [_entry(config, spec.name) for spec in fed]
@@ -46,10 +77,10 @@ def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sampl
 
     sources, streaming = _paired(sources), bool(config.quant.state_pairs)
     names = sources[0].members
-    places: Sequence[int] = range(len(names))[:limit]
+    places = list(range(len(names))[:limit])
     if config.calibration.shuffle:
         places = draw(relative_names(names), limit, config.seed, streaming=streaming)
-    return SampleSet([source.at(places) for source in sources], fed, streaming=streaming)
+    return sources, places
 
 
 def _check_tensor_names(config: BuildConfig, names: list[str]) -> None:

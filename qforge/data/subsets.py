@@ -1,10 +1,38 @@
 """Choosing among a dataset's members by their names, so that no library's version changes the choice."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import pairwise
 
 from qforge.core.errors import UserError
 from qforge.data.samples import SampleSet
+
+_GOLDEN_SECTION = (5**0.5 - 1) / 2
+
+
+def spread(groups: Sequence[Hashable], count: int) -> list[int]:
+    """`count` places in order: as equal a share of each group as can be, and from all over each group."""
+    members: dict[Hashable, list[int]] = {}
+    for place, group in enumerate(groups):
+        members.setdefault(group, []).append(place)
+    shares = dict.fromkeys(members, 0)
+    unspent = list(members)
+    while count > 0 and (unspent := [group for group in unspent if shares[group] < len(members[group])]):
+        for index in _evenly(len(unspent), min(count, len(unspent))):
+            shares[unspent[index]] += 1
+            count -= 1
+    return sorted(
+        places[index] for group, places in members.items() for index in _evenly(len(places), shares[group])
+    )
+
+
+def _evenly(total: int, count: int) -> list[int]:
+    """One from each of `count` equal stretches. A fixed stride could fall in step with data that cycles."""
+    starts = [step * total // count for step in range(count)]
+    return [
+        start + int(step * _GOLDEN_SECTION % 1 * (end - start))
+        for step, (start, end) in enumerate(pairwise([*starts, total]))
+    ]
 
 
 def draw(names: Sequence[str], limit: int | None, seed: int, *, streaming: bool) -> list[int]:

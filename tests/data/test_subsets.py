@@ -4,11 +4,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from qforge.config.schema import BuildConfig, CalibrationConfig
+from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
-from qforge.data import open_calibration, open_evaluation
-from qforge.data.subsets import draw, split_for_search
+from qforge.data import open_calibration, open_evaluation, open_spare
+from qforge.data.subsets import draw, split_for_search, spread
 from tests.analysis.builds import small_cnn, sqnr
+from tests.data.datasets import firsts, npy, pack, spec
 
 X = TensorSpec("x", (1, 3, 8, 8), np.dtype("float32"))
 
@@ -69,3 +72,45 @@ def test_a_share_that_cannot_be_had_is_refused(cnn):
         cnn.build(eval__search_share=0.5)
     with pytest.raises(UserError, match="of 8 samples leaves"):
         cnn.build(eval__dataset=cnn.folder / "data", eval__search_share=0.01)
+
+
+def numbered(tmp_path, count, **settings):
+    dataset = pack(tmp_path / "data.tar", {f"{n:03}.npy": npy([[n, -1]], "f4") for n in range(count)})
+    return BuildConfig(calibration=CalibrationConfig(dataset, **settings))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_spare_samples_are_those_that_calibration_left(tmp_path, shuffle):
+    config = numbered(tmp_path, 40, size=8, shuffle=shuffle)
+    taken = firsts(open_calibration(config, [spec(1, 2)]))
+    with events.listening(heard := events.Recorder()):
+        few, rest = (firsts(open_spare(config, [spec(1, 2)], most)) for most in (4, 100))
+    assert sorted(taken + rest) == list(range(40))
+    assert [rest.index(number) // 8 for number in few] == [0, 1, 2, 3]
+    assert heard.warnings == heard.notes == []
+    config.calibration.size = -1
+    assert open_spare(config, [spec(1, 2)], 4) is None
+
+
+def test_the_spare_samples_of_a_stream_are_the_stretch_that_follows(tmp_path):
+    config = numbered(tmp_path, 12, size=5)
+    config.quant.state_pairs = {"h_out": "h"}
+    [sequence] = open_spare(config, [spec(1, 2), spec(1, name="h")], 3).sequences()
+    assert firsts(sequence) == [5, 6, 7]
+
+
+def test_a_spread_gives_each_group_its_share():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        groups = random.integers(0, random.integers(1, 9), random.integers(1, 60)).tolist()
+        count = int(random.integers(1, 70))
+        places = spread(groups, count)
+        assert places == sorted(set(places))
+        assert len(places) == min(count, len(groups))
+        shares = Counter(groups[place] for place in places)
+        for group, size in Counter(groups).items():
+            assert shares[group] >= min(size, max(shares.values()) - 1)
+
+
+def test_a_spread_does_not_fall_in_step_with_classes_that_cycle():
+    assert {place % 10 for place in spread([""] * 320, 32)} == set(range(10))
