@@ -23,6 +23,7 @@ from qforge.core.op_traits import LAYERS
 
 OPSET = 21
 FUSED_DOMAIN = "qforge"
+Q, DQ = "QuantizeLinear", "DequantizeLinear"
 _ON_CPU = "qforge.on_cpu"
 
 Sample = dict[str, np.ndarray]

@@ -46,11 +46,12 @@ ELEMENTWISE = ACTIVATIONS | ARITHMETIC | CHOOSES | ROUNDS | MAGNIFIES | _ops("Ab
 
 # Across elements
 
-LAYERS = _ops("Conv ConvTranspose FullyConnected")
+CONVOLUTIONS = _ops("Conv ConvTranspose")
+LAYERS = CONVOLUTIONS | {"FullyConnected"}
 """These have weights, if their other inputs are constants."""
 PRODUCTS = LAYERS | {"MatMul"}
 POOLS = _ops("MaxPool AveragePool LpPool")
-WINDOWED = POOLS | _ops("Conv ConvTranspose")
+WINDOWED = POOLS | CONVOLUTIONS
 GLOBAL_MEANS = _ops("GlobalAveragePool ReduceMean")
 AVERAGES = GLOBAL_MEANS | {"AveragePool"}
 NORMS = _ops("LayerNormalization RMSNormalization GroupNormalization InstanceNormalization")

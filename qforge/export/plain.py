@@ -5,11 +5,11 @@ from functools import cache
 import onnx
 import onnx_ir as ir
 
-from qforge.core.graph import FUSED_DOMAIN, OPSET, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.graph import DQ, FUSED_DOMAIN, OPSET, Q, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.op_traits import WINDOWED
 from qforge.export.builder import GraphBuilder, drop_unused_constants
 
 _IR_VERSION = 10  # the first with 4-bit types, and the newest that Pulsar2 is known to write
-_WINDOWED = ("Conv", "ConvTranspose", "AveragePool", "MaxPool")
 
 
 def make_plain(model: ir.Model) -> None:
@@ -36,7 +36,7 @@ def make_plain(model: ir.Model) -> None:
 
 def omitted_attributes(node: ir.Node) -> list[ir.Attr]:
     """The attributes that the node leaves to their defaults, with those values."""
-    if node.domain != "" or node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+    if node.domain != "" or node.op_type in (Q, DQ):
         return []
     by_rank = [ir.AttrInt64s(name, values) for name, values in _defaults_by_rank(node).items()]
     return [a for a in (*_schema_defaults(node.op_type), *by_rank) if a.name not in node.attributes]
@@ -58,7 +58,7 @@ def _defaults_by_rank(node: ir.Node) -> dict[str, list[int]]:
     rank = source.shape.rank()
     if node.op_type == "Transpose" and rank:
         return {"perm": list(reversed(range(rank)))}
-    if node.op_type not in _WINDOWED or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
+    if node.op_type not in WINDOWED or attribute(node, "auto_pad", "NOTSET") != "NOTSET":
         return {}
     defaults = {"strides": [1] * (rank - 2), "dilations": [1] * (rank - 2), "pads": [0] * 2 * (rank - 2)}
     if (weight := input_at(node, 1)) is not None and weight.shape is not None:

@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import constant_of, name_of, shape_of
+from qforge.core.op_traits import ARITHMETIC
 from qforge.core.plan import LARGEST_HALF, Edge, Grid, IntType, LayerWeights, QuantPlan, round_to_half
 from qforge.export.builder import GraphBuilder
 from qforge.export.plain import make_plain
 
 _FLOAT = ir.DataType.FLOAT
-_BROADCASTING = ("Add", "Sub", "Mul", "Div")
 
 
 def to_qdq(model: ir.Model, plan: QuantPlan) -> ir.Model:
@@ -81,7 +81,7 @@ class _Inserter:
             if value is None or grid is None or grid == self.grids.get(value):
                 continue
             if (data := constant_of(value)) is not None:
-                if data.ndim == 0 and node.op_type in _BROADCASTING and shape_of(node.outputs[0]):
+                if data.ndim == 0 and node.op_type in ARITHMETIC and shape_of(node.outputs[0]):
                     data = data.reshape(1)  # a rank-0 operand breaks older versions of Pulsar2
                 name = name_of(value)
                 result = self._stored(name, grid.quantize(data), *self._parameters(name, grid))

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.graph import name_of, npu_nodes
+from qforge.core.graph import DQ, Q, name_of, npu_nodes
 from qforge.core.op_traits import ABSORBS_CLAMP, MOVES_DATA
 from qforge.core.operands import data_inputs, is_float
 from qforge.core.plan import Edge, Grid, LayerWeights, QuantPlan
@@ -27,7 +27,7 @@ from qforge.frontend.rewriting import apply_rules, made_by, new_constant, remove
 from qforge.frontend.rules import activations, no_ops, normalization
 from qforge.frontend.rules.older_opsets import upgrade_opset
 from qforge.frontend.structure import flatten
-from qforge.quant.imported_constants import DQ, ConstantImporter, Q, parameters_of
+from qforge.quant.imported_constants import ConstantImporter, parameters_of
 
 _OPERATOR_FORM_PREFIXES = ("QLinear", "DynamicQuantize", "QOrdered")
 _OPERATOR_FORM = (

@@ -7,15 +7,23 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.errors import UserError
-from qforge.core.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, npu_nodes, shape_of
+from qforge.core.graph import (
+    DQ,
+    FUSED_DOMAIN,
+    Q,
+    attribute,
+    constant_of,
+    input_at,
+    name_of,
+    npu_nodes,
+    shape_of,
+)
+from qforge.core.op_traits import CONVOLUTIONS, RESHAPES
 from qforge.core.operands import data_inputs, sole_reader
 from qforge.core.plan import Edge, Grid, IntType, LayerWeights
 from qforge.frontend.naming import Namespace, all_values
 from qforge.frontend.origins import describe, record_origins
 from qforge.frontend.rewriting import made_by, new_constant, remove_dead_code
-
-Q, DQ = "QuantizeLinear", "DequantizeLinear"
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
 def parameters_of(node: ir.Node) -> tuple[IntType, np.ndarray, np.ndarray]:
@@ -56,7 +64,7 @@ class _Stored:
 
 
 def _stored(value: ir.Value | None) -> _Stored | None:
-    if node := made_by(value, "Transpose", *_RESHAPES):
+    if node := made_by(value, "Transpose", *RESHAPES):
         found = _stored(node.inputs[0])
         if found is not None and node.op_type == "Transpose":
             return found.moved("transpose", attribute(node, "perm"))
@@ -98,7 +106,7 @@ class ConstantImporter:
 
     def run(self) -> None:
         for node in npu_nodes(self.graph):
-            if node.op_type in ("Conv", "ConvTranspose"):
+            if node.op_type in CONVOLUTIONS:
                 self._convolution(node)
             elif node.op_type == "MatMul":
                 self._linear(node)
@@ -136,6 +144,10 @@ class ConstantImporter:
     def _set_layer(self, node: ir.Node, weight: _Stored, bias: np.ndarray, *, integer_bias: bool) -> None:
         if weight.dtype.bits > 16:
             raise UserError(f"The weights of {describe(node)} are {weight.dtype}; 16 bits is the most.")
+        if weight.dtype == IntType(8, signed=False) and (weight.zero_point == 128).all():
+            # Symmetric weights in the form that suits ONNX Runtime.
+            codes, zero_point = (weight.codes ^ 128).view(np.int8), np.broadcast_to(0, weight.codes.shape)
+            weight = replace(weight, dtype=IntType(8, signed=True), codes=codes, zero_point=zero_point)
         axis, count = int(node.op_type == "ConvTranspose"), 1 if weight.per_tensor else None
         firsts = tuple(slice(count if n == axis else 1) for n in range(weight.codes.ndim))
         if any((array != array[firsts]).any() for array in (weight.scale, weight.zero_point)):

@@ -8,6 +8,7 @@ from qforge.core.errors import UserError
 from qforge.core.graph import constant_of, has_weights
 from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.core.scheme import Scheme
+from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize, save_model
 from qforge.quant.imported import import_qdq
@@ -66,7 +67,8 @@ def test_our_own_export_comes_back_bit_for_bit(tmp_path, build, settings):
     source = canonicalize(build())
     first = plan_for(source, **settings)
     given = to_qdq(source, first)
-    model, plan = imported(given, tmp_path)
+    model, plan = imported(portable(given, first), tmp_path)
+    assert plan.groups == imported(given, tmp_path)[1].groups
 
     assert_same_outputs(given, model, plan)
     assert plan.weights.keys() == first.weights.keys() == {n.name for n in model.graph if has_weights(n)}

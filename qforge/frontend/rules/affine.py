@@ -7,11 +7,11 @@ import onnx_ir as ir
 
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
+from qforge.core.op_traits import ARITHMETIC, CONVOLUTIONS, LAYERS
 from qforge.frontend.attention import is_mask_of
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
 
-_ARITHMETIC = ("Mul", "Div", "Add", "Sub")
 _CHANNEL_AXIS = {
     "Conv": 1,
     "ConvTranspose": 1,
@@ -56,7 +56,7 @@ class _Affine:
     @classmethod
     def feeding(cls, value: ir.Value | None) -> "_Affine | None":
         """The step that produces the tensor, if only one node reads it."""
-        return cls.of(made_only_for_reader(value, *_ARITHMETIC))
+        return cls.of(made_only_for_reader(value, *ARITHMETIC))
 
     @property
     def scales(self) -> bool:
@@ -95,7 +95,7 @@ def expand_batch_normalization(node: ir.Node, edit: Edit) -> Replacement:
     return edit.op("Add", scaled, edit.constant(shift.astype(np.float32).reshape(shape), like=parameters[1]))
 
 
-@rule(*_ARITHMETIC)
+@rule(*ARITHMETIC)
 def fold_into_layer_before(node: ir.Node, edit: Edit) -> Replacement:
     step = _Affine.of(node)
     layer = step and made_only_for_reader(step.x, *_CHANNEL_AXIS)
@@ -119,7 +119,7 @@ def fold_into_layer_before(node: ir.Node, edit: Edit) -> Replacement:
     return edit.copy(layer, [x, weight, bias])
 
 
-@rule("Conv", "ConvTranspose", "FullyConnected")
+@rule(*LAYERS)
 def fold_into_layer_after(layer: ir.Node, edit: Edit) -> Replacement:
     step = _Affine.feeding(layer.inputs[0])
     vectors = step and step.per_channel(_CHANNEL_AXIS[layer.op_type])
@@ -138,7 +138,7 @@ def fold_into_layer_after(layer: ir.Node, edit: Edit) -> Replacement:
     return edit.copy(layer, [step.x, weight, bias])
 
 
-@rule("Conv", "ConvTranspose")
+@rule(*CONVOLUTIONS)
 def fold_scale_past_shift(layer: ir.Node, edit: Edit) -> Replacement:
     """Padding is not shifted, so the shift of a * x + b must stay; but as x + b / a, it lets a through."""
     second = _Affine.feeding(layer.inputs[0])
@@ -157,7 +157,7 @@ def fold_scale_past_shift(layer: ir.Node, edit: Edit) -> Replacement:
     )
 
 
-@rule(*_ARITHMETIC)
+@rule(*ARITHMETIC)
 def merge_affine_chain(node: ir.Node, edit: Edit) -> Replacement:
     """Any run of scales and shifts is one Mul and one Add."""
     chain, length = _Affine.of(node), 1

@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from qforge.core.errors import UserError
 from qforge.core.graph import OPSET, attribute, constant_of, name_of, shape_of
+from qforge.core.op_traits import RESHAPES
 from qforge.frontend.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
 from qforge.frontend.origins import describe
 from qforge.frontend.reference import RUNTIME_ERRORS, start_session
-from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, rule
+from qforge.frontend.rewriting import Edit, Replacement, rule
 
 _LARGEST_GROWTH = 2**28  # elements that a constant may have beyond those of its ingredients
 _NEVER_FOLDED = ("Bernoulli", "Multinomial", "Random", "Dropout", "QuantizeLinear", "DequantizeLinear")

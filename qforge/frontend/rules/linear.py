@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.op_traits import CONVOLUTIONS
 from qforge.frontend.rewriting import Edit, Replacement, rule
 
 _AS_ROWS = "qforge.as_rows"
@@ -44,7 +45,7 @@ def map_constant_matmul(node: ir.Node, edit: Edit) -> Replacement:
     return edit.reshape(y, shape_of(node.outputs[0]))
 
 
-@rule("Conv", "ConvTranspose")
+@rule(*CONVOLUTIONS)
 def separate_computed_bias(node: ir.Node, edit: Edit) -> Replacement:
     x, weight, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
     if bias is None or constant_of(bias) is not None or constant_of(weight) is None:

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.op_traits import COMMUTATIVE, RESHAPES
 from qforge.frontend.rewriting import (
-    RESHAPES,
     Edit,
     Replacement,
     can_become_output,
@@ -12,14 +12,14 @@ from qforge.frontend.rewriting import (
     rule,
 )
 
+_RESHAPING = RESHAPES - {"Identity"}  # which has a rule of its own
 _NEUTRAL_OPERANDS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
-_COMMUTATIVE = ("Add", "Mul", "And", "Or")
 
 
-@rule("Identity", any_shape=True)
+@rule("Identity", "Sum", any_shape=True)
 def remove_identity(node: ir.Node, edit: Edit) -> Replacement:
-    """It stays where it is all that gives an output its own name."""
-    x = node.inputs[0]
+    """And a Sum of one tensor. It stays where it is all that gives an output its own name."""
+    x = node.inputs[0] if len(node.inputs) == 1 else None
     return x if x and (can_become_output(x) or not node.outputs[0].is_graph_output()) else None
 
 
@@ -29,7 +29,7 @@ def remove_cast_to_same_type(node: ir.Node, edit: Edit) -> Replacement:
     return x if x and x.dtype == node.outputs[0].dtype else None
 
 
-@rule(*RESHAPES, "Expand", "Tile", "Concat", "Split", "Slice", "Pad")
+@rule(*_RESHAPING, "Expand", "Tile", "Concat", "Split", "Slice", "Pad")
 def remove_move_that_moves_nothing(node: ir.Node, edit: Edit) -> Replacement:
     x = node.inputs[0]
     if shape_of(x) != shape_of(node.outputs[0]) or len(node.outputs) > 1:
@@ -46,7 +46,7 @@ def remove_move_that_moves_nothing(node: ir.Node, edit: Edit) -> Replacement:
 @rule(*_NEUTRAL_OPERANDS)
 def remove_neutral_operand(node: ir.Node, edit: Edit) -> Replacement:
     a, b = node.inputs
-    for x, operand in [(a, b), (b, a)] if node.op_type in _COMMUTATIVE else [(a, b)]:
+    for x, operand in [(a, b), (b, a)] if node.op_type in COMMUTATIVE else [(a, b)]:
         data = constant_of(operand)
         is_neutral = data is not None and (data == _NEUTRAL_OPERANDS[node.op_type]).all()
         if is_neutral and shape_of(x) == shape_of(node.outputs[0]):
@@ -63,9 +63,9 @@ def remove_decided_choice(node: ir.Node, edit: Edit) -> Replacement:
     return chosen if shape_of(chosen) == shape_of(node.outputs[0]) else None
 
 
-@rule(*RESHAPES)
+@rule(*_RESHAPING)
 def merge_reshapes(node: ir.Node, edit: Edit) -> Replacement:
-    first = made_only_for_reader(node.inputs[0], *RESHAPES)
+    first = made_only_for_reader(node.inputs[0], *_RESHAPING)
     if first is None or (x := first.inputs[0]) is None:
         return None
     return edit.reshape(x, shape_of(node.outputs[0]))

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.op_traits import SOFTMAXES
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
 
@@ -58,7 +59,7 @@ def pad_every_axis(node: ir.Node, edit: Edit) -> Replacement:
 @rule("Reshape")
 def unflatten_softmax(node: ir.Node, edit: Edit) -> Replacement:
     """Flatten, Softmax and Reshape back, where the rows were just one of the tensor's axes."""
-    softmax = made_only_for_reader(node.inputs[0], "Softmax", "LogSoftmax", "Hardmax")
+    softmax = made_only_for_reader(node.inputs[0], *SOFTMAXES, "Hardmax")
     flatten = softmax and made_only_for_reader(softmax.inputs[0], "Flatten")
     if not softmax or not flatten or attribute(softmax, "axis", -1) not in (-1, 1):
         return None

@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.op_traits import POOLS, WINDOWED
 from qforge.frontend.origins import describe
 from qforge.frontend.rewriting import Edit, Replacement, made_only_for_reader, rule
-
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class _Window:
         return (steps - 1) * self.strides + self.extent
 
 
-@rule("Conv", "ConvTranspose", *_POOLS)
+@rule(*WINDOWED)
 def make_padding_explicit(node: ir.Node, edit: Edit) -> Replacement:
     """Writes out `kernel_shape`, `strides` and `pads`; for a convolution, also `dilations` and `group`."""
-    is_pool = node.op_type in _POOLS
+    is_pool = node.op_type in POOLS
     if not is_pool:
         _check_channels(node)
     required = {"kernel_shape", "strides", "pads", *(() if is_pool else ("dilations", "group"))}
@@ -89,7 +88,7 @@ def _check_channels(node: ir.Node) -> None:
         raise UserError(f"The input of node {describe(node)}, {list(shape)}, is smaller than its kernel.")
 
 
-@rule(*_POOLS)
+@rule(*POOLS)
 def drop_window_outside_input(node: ir.Node, edit: Edit) -> Replacement:
     """With ceil_mode, runtimes skip a last window that starts past the input; our opset's shapes count it."""
     if not attribute(node, "ceil_mode", 0):

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import attribute, constant_of, input_at
-
-Q, DQ = "QuantizeLinear", "DequantizeLinear"
+from qforge.core.graph import DQ, Q, attribute, constant_of, input_at
+from qforge.core.op_traits import CONVOLUTIONS
 
 
 class Encoding(NamedTuple):
@@ -56,7 +55,7 @@ def before_rounding(node: ir.Node, index: int, *op_types: str) -> ir.Node | None
 def weight_of(node: ir.Node) -> ir.Node | None:
     """The DQ of a layer's integer weights."""
     found = None
-    if node.op_type in ("Conv", "ConvTranspose") or (node.op_type == "Gemm" and attribute(node, "transB")):
+    if node.op_type in CONVOLUTIONS or (node.op_type == "Gemm" and attribute(node, "transB")):
         found = source(node, 1, DQ)
     elif node.op_type == "MatMul":
         found = source(source(node, 1, "Transpose"), 0, DQ)

@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import OPSET, attribute, constant_of, input_at
-from qforge.core.op_traits import CLAMPS, SHARES_GRID
+from qforge.core.graph import DQ, OPSET, Q, attribute, constant_of, input_at
+from qforge.core.op_traits import CLAMPS, CONVOLUTIONS, PRODUCTS, SHARES_GRID
 from qforge.core.operands import is_float, sole_reader
 from qforge.export.plain import omitted_attributes
 from qforge.targets.axera.chips import FLOAT_OPS
 from qforge.targets.axera.pairs import (
-    DQ,
-    Q,
     before_rounding,
     encoding,
     readers,
@@ -29,8 +27,7 @@ from qforge.targets.axera.pairs import (
 )
 
 _Type = ir.DataType
-_CONVOLUTIONS = ("Conv", "ConvTranspose")
-_LAYERS = (*_CONVOLUTIONS, "Gemm", "MatMul")
+_LAYERS = PRODUCTS | {"Gemm"}
 _Search = Callable[[ir.Graph], Iterable[str | None]]
 _Test = Callable[[ir.Node], object]
 
@@ -185,7 +182,7 @@ def _lone_weights(node: ir.Node) -> bool:
     return (weight := weight_of(node)) is None or sole_reader(weight.outputs[0]) is not None
 
 
-@_node_rule("weight-type", "a Conv's weights are S4 or S8, per channel", *_CONVOLUTIONS, hard=False)
+@_node_rule("weight-type", "a Conv's weights are S4 or S8, per channel", *CONVOLUTIONS, hard=False)
 def _weight_type(node: ir.Node) -> bool:
     found, codes = encoding(weight_of(node)), stored_codes(weight_of(node))
     if found is None or codes is None:
@@ -193,7 +190,7 @@ def _weight_type(node: ir.Node) -> bool:
     return found.dtype.bitwidth <= 8 and len(found.scale) == codes.shape[node.op_type == "ConvTranspose"]
 
 
-@_node_rule("bias-scale", "an integer bias is INT32, at input scale × weight scale", *_CONVOLUTIONS)
+@_node_rule("bias-scale", "an integer bias is INT32, at input scale × weight scale", *CONVOLUTIONS)
 def _bias_scale(node: ir.Node) -> bool:
     inputs, weights, bias = (encoding(source(node, index, DQ)) for index in range(3))
     if bias is None or weights is None or weight_of(node) is None:
@@ -252,7 +249,7 @@ def _is_inside_rms_norm(node: ir.Node) -> bool:
 # Placement
 
 
-@_node_rule("conv-output", "a Conv's output goes to a Q, through one Relu or Clip at most", *_CONVOLUTIONS)
+@_node_rule("conv-output", "a Conv's output goes to a Q, through one Relu or Clip at most", *CONVOLUTIONS)
 def _conv_output(node: ir.Node) -> bool:
     """Or it is FP32, which Pulsar2 offers for an output or for a float island."""
     reader = sole_reader(node.outputs[0])
@@ -263,7 +260,7 @@ def _conv_output(node: ir.Node) -> bool:
 @_node_rule("fused-relu", "nothing is rounded between a Conv and its Relu", *CLAMPS, hard=False)
 def _fused_relu(node: ir.Node) -> bool:
     rounded = node.inputs[0]
-    return not (before_rounding(node, 0, *_CONVOLUTIONS) and rounded is not None and sole_reader(rounded))
+    return not (before_rounding(node, 0, *CONVOLUTIONS) and rounded is not None and sole_reader(rounded))
 
 
 @_node_rule("whole-silu", "nothing is rounded between the Sigmoid and the Mul of a SiLU", "Mul")

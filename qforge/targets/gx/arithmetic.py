@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, input_at, shape_of
+from qforge.core.op_traits import RESHAPES, SOFTMAXES
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.emitter import Emitter, Operand
 from qforge.targets.gx.graphdef import Tensor
@@ -83,7 +84,7 @@ def _dense(to: Translation, node: ir.Node) -> Held:
     emit, x, (weight, bias) = to.emit, node.inputs[0], to.parameters(node)
     assert x is not None
     flatten, order = x.producer(), None
-    if flatten and flatten.op_type in ("Reshape", "Flatten") and flatten.inputs[0] in to.held:
+    if flatten and flatten.op_type in RESHAPES and flatten.inputs[0] in to.held:
         image, held_order = shape_of(flatten.inputs[0]), to.order_of(flatten.inputs[0])
         if held_order[:1] == (0,) and math.prod(image[1:]) == weight.shape[1]:
             # Reordering the weights now saves transposing the activations on every run.
@@ -227,7 +228,7 @@ RULES: dict[str, Rule] = {
         ("ReduceMean", "ReduceSum", "ReduceMax", "GlobalAveragePool", "GlobalMaxPool"), _reduction
     ),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _normalization),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(SOFTMAXES, _softmax),
     "FullyConnected": _dense,
     "MatMul": _matmul,
 }

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qforge.config.gx import GxConfig
+from qforge.core.op_traits import LAYERS
 from qforge.core.plan import Datapath, IntType
 from qforge.core.scheme import Integers, Scheme
 
-_LAYERS = ("Conv", "ConvTranspose", "FullyConnected")
+_LAYERS = tuple(sorted(LAYERS))  # a plan stores them in this order
 
 LIMITS = {
     "listed-op": "the core has no such op, and no exact rewrite of it",

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, shape_of
+from qforge.core.op_traits import RESHAPES
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.translation import Held, Rule, Translation, plain, required
 
@@ -102,7 +103,7 @@ def _resize(to: Translation, node: ir.Node) -> Held:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"), _reshape),
+    **dict.fromkeys(RESHAPES, _reshape),
     "Concat": _concat,
     "Expand": _expand,
     "Gather": _gather,
