@@ -4,8 +4,16 @@ These names are the whole public interface; see docs/python.md. Each loads on fi
 seconds to import.
 """
 
+import os
+import sys
 from importlib import import_module
 from typing import Any
+
+# ONNX Runtime reports on models to its maker unless this is set before it is imported. Every way into
+# qforge passes here first, and child processes inherit the variable.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+if "onnxruntime" in sys.modules:
+    sys.modules["onnxruntime"].disable_telemetry_events()
 
 _HOMES = {
     "load_config": "config",

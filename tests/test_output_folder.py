@@ -1,5 +1,7 @@
 import json
+import os
 import signal
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -55,8 +57,69 @@ def test_a_damaged_context_removes_nothing(tmp_path, context):
     (folder / "link").symlink_to(tmp_path)
     (folder / CONTEXT_FILE).write_text(context)
     (tmp_path / "outside").write_text("mine")
-    publish(folder, {"a": "1"})
+    with nullcontext() if "outside" in context else pytest.raises(UserError, match=CONTEXT_FILE):
+        publish(folder, {"a": "1"})
     assert (tmp_path / "outside").read_text() == "mine"
+
+
+def test_a_file_that_is_changed_or_made_while_the_build_runs_is_kept(tmp_path):
+    publish(tmp_path, {"a": "1"})
+    for name, problem in (("b", "b is no part"), ("a", "a has been changed")):
+        with pytest.raises(UserError, match=problem), staging(tmp_path) as stage:
+            (stage / "b").write_text("2")
+            (tmp_path / name).write_text("mine")
+        assert texts(tmp_path)[name] == "mine"
+
+
+def test_a_changed_context_is_kept_and_a_deleted_file_is_no_loss(tmp_path):
+    publish(tmp_path, {"a": "1"})
+    (tmp_path / "a").unlink()
+    publish(tmp_path, {"a": "2"})
+    context = json.loads((tmp_path / CONTEXT_FILE).read_text())
+    (tmp_path / CONTEXT_FILE).write_text(json.dumps(context | {"note": "the best so far"}))
+    with pytest.raises(UserError, match=f"{CONTEXT_FILE} has been changed"):
+        publish(tmp_path, {"a": "3"})
+
+
+def test_hidden_files_of_the_user_stay(tmp_path):
+    own = dict.fromkeys([".checkpoint/a.entry", ".lock", ".publishing/a", ".staging/a"], "mine")
+    for name in own:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    (tmp_path / f".checkpoint/{'0' * 64}.entry").write_text("ours")
+    publish(tmp_path, {"a": "1"})
+    assert texts(tmp_path) == own | {"a": "1"}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "edited"),
+    [((-2, -1), False), ((0.15, 0.3), False), ((-1, 5), True)],
+    ids=["as_built", "copied", "edited"],
+)
+def test_a_folder_without_hashes_is_judged_by_its_dates(tmp_path, seconds, edited):
+    for name, later in {"a": seconds[0], "b": seconds[1], CONTEXT_FILE: 0}.items():
+        (tmp_path / name).write_text('{"files": ["a", "b"]}')
+        os.utime(tmp_path / name, (0, 1e9 + later))
+    with pytest.raises(UserError, match="b has been changed") if edited else nullcontext():
+        publish(tmp_path, {"a": "2"})
+    assert (tmp_path / "b").exists() == edited
+
+
+@pytest.mark.parametrize("model", ["axera/build/compiled.axmodel", "ascend/model.om", "gx/net.h"])
+def test_a_vendors_model_is_renamed_once_its_hand_off_changes(tmp_path, model, heard):
+    def hand_off(version, report=""):
+        return {f"{model.split('/')[0]}/config.yaml": f"OUTPUT_FILE: net.h # {version}", "report": report}
+
+    publish(tmp_path, hand_off(0))
+    (tmp_path / model).parent.mkdir(exist_ok=True)
+    for version in (0, 1):
+        (tmp_path / model).write_text(f"from {version}")
+        publish(tmp_path, hand_off(version, "another report"))
+        assert (tmp_path / model).exists()
+        publish(tmp_path, hand_off(version + 1))
+    kept = {name: text for name, text in texts(tmp_path).items() if name.startswith(model)}
+    assert kept == {f"{model}.outdated": "from 0", f"{model}.outdated1": "from 1"}
+    assert len(heard.warnings) == 2
 
 
 def test_ctrl_c_waits_until_every_file_has_moved(tmp_path, monkeypatch, request):

@@ -75,6 +75,7 @@ def test_what_cannot_be_restarted_is_refused(built, tmp_path):
     plan = load_plan(mixed / "quant/plan.safetensors")
     plan.weights["second"] = plan.weights["third"]
     save_plan(plan, mixed / "quant/plan.safetensors")
+    (mixed / "build_context.json").unlink()
     for name, reason in [
         ("quant_axmodel.onnx", "format is private"),
         ("lone.onnx", "use QuantONNX"),

@@ -1,12 +1,13 @@
 """What the user sees of warnings and failures, and the exit status of each failure."""
 
 import errno
+import io
 import sys
 import traceback
 from collections.abc import Callable
 
 from qforge.core import events
-from qforge.core.errors import CheckFailed, UserError
+from qforge.core.errors import CheckFailed, UserError, explaining_lack_of_memory
 
 DONE, OUR_BUG, BAD_INPUT, CHECK_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -26,8 +27,12 @@ class Terminal(events.Sink):
 
 def exit_status(command: Callable[[], int | None]) -> int:
     """Runs `command` and reports its failure. Only a bug of ours gets a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a path may hold bytes that are no text
+            stream.reconfigure(errors="backslashreplace")
     try:
-        return command() or DONE
+        with explaining_lack_of_memory():
+            return command() or DONE
     except CheckFailed as error:
         print(f"check failed: {error}", file=sys.stderr)
         return CHECK_FAILED

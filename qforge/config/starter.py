@@ -103,7 +103,7 @@ def write_starter_config(model: Path, destination: Path) -> None:
         if destination.exists():
             raise UserError(f"{destination} exists already. Remove it, or choose another name with --output.")
         with replacing(destination) as partial:
-            partial.write_text(text, encoding="utf-8")
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"Cannot write {destination}: {error.strerror}.") from None
 

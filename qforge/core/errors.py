@@ -1,7 +1,13 @@
 """The failures that are not our bugs. Each maps to one exit status."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+# Torch and ONNX Runtime mostly raise a plain RuntimeError for these.
+_NO_GPU_MEMORY = re.compile("CUDA out of memory|CUDA error: out of memory|CU[A-Z]+_STATUS_ALLOC_FAILED")
+_NO_HOST_MEMORY = re.compile("(can't|Cannot|Failed to) allocate memory|bad_alloc")
 
 
 class UserError(Exception):
@@ -10,6 +16,27 @@ class UserError(Exception):
 
 class CheckFailed(Exception):
     """A check of our own result did not hold (exit 3)."""
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    """Running out of memory is no bug of ours, whichever library notices it."""
+    try:
+        yield
+    except (UserError, CheckFailed):
+        raise
+    except Exception as error:
+        if _NO_GPU_MEMORY.search(str(error)):
+            raise UserError(
+                "The GPU ran out of memory. Free it of other programs, use smaller input_shapes, "
+                "or set quant.device=cpu."
+            ) from error
+        if isinstance(error, MemoryError) or _NO_HOST_MEMORY.search(str(error)):
+            raise UserError(
+                "This machine ran out of memory. Use smaller input_shapes or fewer samples, "
+                "or lower quant.memory_budget_gb."
+            ) from error
+        raise
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Reading files within limits, and writing them whole or not at all, under names that are safe."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,11 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_limited(path: Path, limit: int, kind: str) -> bytes:

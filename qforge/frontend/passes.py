@@ -9,6 +9,7 @@ from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.memory import refuse_oversized
 from qforge.frontend import verification
 from qforge.frontend.attention import make_masks_finite
 from qforge.frontend.fused_ops import define_fused_ops
@@ -66,6 +67,7 @@ def _canonical(original: ir.Model, config: BuildConfig) -> ir.Model:
     rewrite(model, optimize=not options.disable_onnx_optimization)
     if config.output_names:
         cut_at(model.graph, config.output_names)
+    refuse_oversized(value for node in model.graph for value in node.outputs)
     if not options.disable_transformation_check:
         verification.check_same_function(original, model, config.seed)
 
@@ -103,6 +105,7 @@ def as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
     graph = model.graph
     replace_constants(graph, config.const_processors)
     fix_input_shapes(graph, parse_input_shapes(config.input_shapes))
+    refuse_oversized(graph.inputs)
     patch_nodes(model, config.op_processors, "op_processors")
     if config.output_names:
         prepare_cut(graph, config.output_names)

@@ -1,36 +1,60 @@
 """A build's files appear together when it has succeeded, so a failure leaves the last build whole."""
 
 import errno
-import fcntl
-import json
+import filecmp
 import os
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
+
+import yaml
 
 from qforge.core import events
-from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER
+from qforge.core.build_files import (
+    CHECKPOINT_FOLDER,
+    CONTEXT_FILE,
+    CURVES_FOLDER,
+    PUBLISHING_FOLDER,
+    STAGING_FOLDER,
+)
 from qforge.core.errors import UserError
+from qforge.core.locking import locked
+from qforge.pipeline.manifest import files_in, read_context, record_hashes, refuse_losing_files
+from qforge.reuse import discard_checkpoints
 
-_STAGING_FOLDER = ".staging"
-_LOCK_FILE = ".lock"
+__all__ = ["files_in", "staging"]
+
 _REPLACED_CONTEXT = ".replaced"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# What a vendor's tool makes of each hand-off, when the user runs it.
+_VENDORS_MODELS = {
+    "axera": ("axera/**/*.axmodel", "compiled.axmodel"),
+    "ascend": ("ascend/**/*.om",),
+    "gx": (),
+    "rockchip": ("rockchip/**/*.rknn",),
+    "qualcomm": ("qualcomm/**/*_ctx.onnx",),
+}
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Yields a folder to write into. Its files move to `folder` if the block ends without an error."""
-    stage = folder / _STAGING_FOLDER
-    with ExitStack() as cleanup:
+def staging(folder: Path, planned: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields a folder to write into. Its files move to `folder` if the block ends without an error.
+
+    If one of the `planned` files would take the place of the user's work, it refuses at once.
+    """
+    stage = folder / STAGING_FOLDER
+    with locked(folder, "build"), ExitStack() as cleanup:
         try:
-            cleanup.enter_context(_locked(folder))
             cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
             _move_in(folder)  # these two deal with what a killed build left
             shutil.rmtree(stage, ignore_errors=True)
+            for path in (folder / CHECKPOINT_FOLDER, folder / CURVES_FOLDER):
+                if path.is_file():
+                    raise UserError(f"output_dir: the file {path} is in the way of a folder of that name.")
+            refuse_losing_files(folder, planned)
             stage.mkdir()
         except OSError as error:
             raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from error
@@ -43,63 +67,44 @@ def staging(folder: Path) -> Iterator[Path]:
             raise UserError(
                 f"output_dir: cannot write to {folder}: {error.strerror}. Make room, and run it again."
             ) from error
-        shutil.rmtree(folder / CHECKPOINT_FOLDER, ignore_errors=True)
-
-
-def files_in(stage: Path) -> list[str]:
-    return sorted(path.relative_to(stage).as_posix() for path in stage.rglob("*") if path.is_file())
-
-
-def read_context(path: Path) -> dict[str, Any]:
-    """A `CONTEXT_FILE`; empty if it is missing or damaged."""
-    try:
-        context = json.loads(path.read_bytes())
-        return {**context, "files": [str(name) for name in context["files"]]}
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return {}
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The lock is the kernel's, so it ends with the process; a file left behind means nothing."""
-    path = folder / _LOCK_FILE
-    while True:
-        folder.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"output_dir: another build is writing to {folder}. Wait for it, or choose another."
-                ) from None
-            except OSError as error:
-                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                    raise
-                events.warn(f"The file system of {folder} has no locks: run one build at a time there.")
-            if not os.fstat(file.fileno()).st_nlink:  # its holder removed it after we had opened it
-                continue
-            try:
-                yield
-                return
-            finally:
-                with suppress(OSError):
-                    path.unlink()
-                    folder.rmdir()  # only if nothing was ever built there
+        discard_checkpoints(folder / CHECKPOINT_FOLDER)
 
 
 def _publish(stage: Path, folder: Path) -> None:
     """Finds what could make a move fail while the last build is still whole."""
-    destinations = [folder / name for name in files_in(stage)]
-    for destination in destinations:
-        if destination.is_dir() or any(parent.is_file() for parent in destination.parents):
-            raise UserError(f"output_dir: something else is in the way of {destination}.")
-    for parent in {path.parent for path in (*destinations, *_listed_in(folder / CONTEXT_FILE, folder))}:
+    written, earlier = files_in(stage), _listed_in(folder / CONTEXT_FILE, folder)
+    refuse_losing_files(folder, written)  # the user may have been editing meanwhile
+    for parent in {path.parent for path in (*(folder / name for name in written), *earlier)}:
         parent.mkdir(parents=True, exist_ok=True)
         if not os.access(parent, os.W_OK):
             raise UserError(f"output_dir: cannot write to {parent}: it is read-only.")
+    record_hashes(stage)
+    outdated = list(_outdated_models(stage, folder, earlier))
     with _uninterrupted():
+        for path in outdated:
+            names = (path.with_name(f"{path.name}.outdated{number or ''}") for number in count())
+            renamed = path.rename(next(name for name in names if not name.exists()))
+            events.warn(f"{path} was compiled from the build that this one replaces. It is now {renamed}.")
         stage.rename(folder / PUBLISHING_FOLDER)
         _move_in(folder)
+
+
+def _outdated_models(stage: Path, folder: Path, earlier: set[Path]) -> Iterator[Path]:
+    """The vendors' models that the user compiled from a hand-off which is about to change."""
+    for vendor, patterns in _VENDORS_MODELS.items():
+        hand_off = [str(path.relative_to(folder)) for path in earlier if path.is_relative_to(folder / vendor)]
+        models = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+        if vendor == "gx":  # gxnpuc's model is C source, under the name that its config gives
+            models |= _named_in_gxnpuc_config(folder / vendor)
+        if (models := models - earlier) and any(filecmp.cmpfiles(folder, stage, hand_off, shallow=False)[1:]):
+            yield from sorted(models)
+
+
+def _named_in_gxnpuc_config(folder: Path) -> set[Path]:
+    with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+        name = yaml.safe_load((folder / "config.yaml").read_bytes())["OUTPUT_FILE"]
+        return {path for path in folder.iterdir() if path.name == name}
+    return set()
 
 
 def _move_in(folder: Path) -> None:

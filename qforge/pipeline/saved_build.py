@@ -6,7 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge.config.inputs import input_processor
+from qforge.config.conversion import Conversion
+from qforge.config.inheritance import inherit_preprocessing
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.config.tree import from_data
 from qforge.core import events
@@ -16,7 +17,7 @@ from qforge.core.graph import has_weights, name_of, npu_nodes, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.frontend import save_model
 from qforge.frontend.loading import read_model
-from qforge.pipeline.output_folder import read_context
+from qforge.pipeline.manifest import altered, read_context
 from qforge.quant.plan_file import load_plan, save_plan
 
 _EQUALIZED_FILE = "quant/equalized.onnx"
@@ -43,26 +44,42 @@ class QuantizedModel:
 def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]:
     """What `config.input` names, and the config that built it if that is still known."""
     folder = _build_folder(Path(config.input), config.model_type)
-    if (folder / PUBLISHING_FOLDER / CONTEXT_FILE).exists():
-        raise UserError(f"The build in {folder} was stopped while its files moved in. Run it again.")
     context = read_context(folder / CONTEXT_FILE)
+    graphs = [name + ending for name in (FLOAT_FILE, _EQUALIZED_FILE) for ending in ("", ".data")]
+    plan = load_plan(folder / _PLAN_FILE)
+    if damaged := altered(folder, context, [*graphs, _PLAN_FILE]):
+        raise UserError(
+            f"{folder / damaged[0]} is damaged, or has been changed: its checksum is not the one in "
+            f"{CONTEXT_FILE}. Copy or build it again."
+        )
     original = read_model(folder / FLOAT_FILE)
     equalized = (folder / _EQUALIZED_FILE).exists() or _EQUALIZED_FILE in context.get("files", ())
     model = read_model(folder / _EQUALIZED_FILE) if equalized else original
-    plan = load_plan(folder / _PLAN_FILE)
     if not _describes(plan, model.graph):
         raise UserError(f"{folder / _PLAN_FILE} and {folder / FLOAT_FILE} are from different builds.")
-    try:
-        earlier = from_data(BuildConfig, context["config"])
-    except (KeyError, TypeError, ValueError, AttributeError):  # another version's; it serves only to warn
-        earlier = None
-    for name in map(name_of, model.graph.inputs):
-        if earlier and input_processor(config, name) != input_processor(earlier, name):
-            events.warn(
-                f"The input {name!r} had other preprocessing in {folder}. Processors, mean and std "
-                "come from this build's config, not from the saved model."
-            )
-    return QuantizedModel(original, model, plan), earlier
+    return QuantizedModel(original, model, plan), _config_of(folder)
+
+
+def with_saved_preprocessing(config: BuildConfig) -> BuildConfig:
+    """For a restart, `config` with the saved build's preprocessing wherever it gives none of its own."""
+    if config.model_type not in RESTARTS:
+        return config
+    folder = _build_folder(Path(config.input), config.model_type)
+    if earlier := _config_of(folder):
+        return inherit_preprocessing(config, earlier, str(folder))
+    events.warn(
+        f"{folder} has no readable {CONTEXT_FILE}, so its mean, std and processors are unknown. "
+        "Only those in this build's config are built in."
+    )
+    return config
+
+
+def _config_of(folder: Path) -> BuildConfig | None:
+    """Settings that this release does not know are left out, as the rest still hold."""
+    saved = read_context(folder / CONTEXT_FILE).get("config")
+    conversion = Conversion()
+    settings = conversion.section(saved)
+    return None if conversion.problems else from_data(BuildConfig, settings)
 
 
 def refuse_overwriting_sources(config: BuildConfig, written: Iterable[str] = ()) -> None:
@@ -91,6 +108,8 @@ def _build_folder(path: Path, model_type: ModelType) -> Path:
     whole = path.resolve()
     is_part = "/".join(whole.parts[-2:]) in (QDQ_FILE, _PLAN_FILE, DUMP_FILE)
     for folder in [whole.parents[1]] if is_part else [whole, whole.parent] if whole.is_dir() else []:
+        if (folder / PUBLISHING_FOLDER / CONTEXT_FILE).exists():
+            raise UserError(f"The build in {folder} was stopped while its files moved in. Run it again.")
         if (folder / _PLAN_FILE).is_file() and (folder == whole or is_part or whole.name == "quant"):
             return folder
     if "axmodel" in path.name or any(whole.glob("**/quant_axmodel.*") if whole.is_dir() else ()):

@@ -10,6 +10,7 @@ from qforge.analysis.build_data import open_data, placeholder
 from qforge.config import BuildConfig, validate
 from qforge.core import events
 from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
+from qforge.core.errors import explaining_lack_of_memory
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
@@ -19,9 +20,10 @@ from qforge.lowering.compiler import compile_model
 from qforge.lowering.reshaping import Quantized
 from qforge.models import resolve_model
 from qforge.pipeline.output_folder import files_in, staging
+from qforge.pipeline.planned_files import planned_files
 from qforge.pipeline.preflight import prepare
 from qforge.pipeline.quantizing import find_plan
-from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sources
+from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sources, with_saved_preprocessing
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import write_findings
 from qforge.report.page import Build, write_report
@@ -48,11 +50,12 @@ def build(config: BuildConfig) -> BuildResult:
         config = validate(config)
         folder = Path(config.output_dir)
         with (
-            staging(folder) as stage,
+            staging(folder, planned_files(config)) as stage,
             reusing(config, folder / CHECKPOINT_FOLDER),
             closing(TensorBoardSink(folder / "tensorboard")) as curves,
             events.listening(curves),
             tf32(False),
+            explaining_lack_of_memory(),
         ):
             refuse_overwriting_sources(config)
             metrics = _run_stages(config, stage, clock, console.warnings)
@@ -65,7 +68,7 @@ def build(config: BuildConfig) -> BuildResult:
 def check(config: BuildConfig) -> None:
     """Raises what `build` would about the config and the model, without data, a device or a file written."""
     with events.listening(ConsoleSink()):
-        config = resolve_model(validate(config))
+        config = with_saved_preprocessing(resolve_model(validate(config)))
         prepared = prepare(replace(config, onnx_opt=replace(config.onnx_opt, save_tensors_data=False)))
         events.note(f"{config.input} can be built for {prepared.target.scheme.name}.")
 
@@ -73,7 +76,7 @@ def check(config: BuildConfig) -> None:
 def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]) -> dict[str, Any]:
     with clock("frontend"):
         device = open_device(config.quant.device)
-        config = resolve_model(config)
+        config = with_saved_preprocessing(resolve_model(config))
         prepared = prepare(config)
         target, original = prepared.target, Network(prepared.model, device)
     with clock("data"):

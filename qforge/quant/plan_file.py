@@ -1,12 +1,14 @@
 """The plan on disk: one safetensors file, with the grids as JSON in its header."""
 
+import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 
 from qforge.core.errors import UserError
 from qforge.core.files import replacing
@@ -14,6 +16,7 @@ from qforge.core.plan import FP32_MANTISSA, Datapath, Edge, Grid, IntType, Layer
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "qforge.plan"
+_CHECKSUM = "sha256"
 _ARRAYS = ("codes", "scale", "zero_point", "bias")
 _FP32 = np.finfo(np.float32)
 _DAMAGED = (
@@ -47,48 +50,62 @@ def save_plan(plan: QuantPlan, path: Path) -> None:
         for node, layer in plan.weights.items()
         for part in _ARRAYS
     }
+    header[_CHECKSUM] = _checksum(header, arrays)
     with replacing(path) as partial:
         partial.write_bytes(save(arrays, {_HEADER_KEY: json.dumps(header)}))
 
 
 def load_plan(path: Path) -> QuantPlan:
     try:
-        with safe_open(path, "np") as file:
-            header = json.loads(file.metadata()[_HEADER_KEY])
-            if header["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path} is a plan of format {header['format_version']};"
-                    f" this qforge reads up to {FORMAT_VERSION}."
-                )
-            datapath = header["datapath"]
-            plan = QuantPlan(
-                groups={
-                    name: Grid(IntType(**grid["dtype"]), grid["scale"], grid["zero_point"])
-                    for name, grid in header["groups"].items()
-                },
-                tensors=header["tensors"],
-                edges={Edge(node, index): group for node, index, group in header["edges"]},
-                half_tensors=set(header["half_tensors"]),
-                half_edges={Edge(*edge) for edge in header["half_edges"]},
-                datapath=Datapath(**{**datapath, "per_tensor_ops": tuple(datapath["per_tensor_ops"])}),
-                weights={
-                    node: LayerWeights(
-                        IntType(**layer["dtype"]),
-                        axis=layer["axis"],
-                        integer_bias=layer["integer_bias"],
-                        **{part: file.get_tensor(f"{node}/{part}") for part in _ARRAYS},
-                    )
-                    for node, layer in header["weights"].items()
-                },
+        # Not by `safe_open`, which takes only paths that are UTF-8.
+        content = path.read_bytes()
+        outer = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header = json.loads(outer["__metadata__"][_HEADER_KEY])
+        if header["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} is a plan of format {header['format_version']};"
+                f" this qforge reads up to {FORMAT_VERSION}."
             )
+        arrays = load(content)
+        if _CHECKSUM in header and header.pop(_CHECKSUM) != _checksum(header, arrays):
+            raise ValueError("its checksum does not match. Copy or build it again.")
+        datapath = header["datapath"]
+        plan = QuantPlan(
+            groups={
+                name: Grid(IntType(**grid["dtype"]), grid["scale"], grid["zero_point"])
+                for name, grid in header["groups"].items()
+            },
+            tensors=header["tensors"],
+            edges={Edge(node, index): group for node, index, group in header["edges"]},
+            half_tensors=set(header["half_tensors"]),
+            half_edges={Edge(*edge) for edge in header["half_edges"]},
+            datapath=Datapath(**{**datapath, "per_tensor_ops": tuple(datapath["per_tensor_ops"])}),
+            weights={
+                node: LayerWeights(
+                    IntType(**layer["dtype"]),
+                    axis=layer["axis"],
+                    integer_bias=layer["integer_bias"],
+                    **{part: arrays[f"{node}/{part}"] for part in _ARRAYS},
+                )
+                for node, layer in header["weights"].items()
+            },
+        )
         _check(plan)
         return plan
     except _DAMAGED as error:
         raise UserError(f"{path} is not a whole qforge plan: {error}") from error
 
 
+def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
 def _check(plan: QuantPlan) -> None:
-    """The file has no checksum, and people edit it by script, so every value is looked at."""
+    """The plans of release 0.1.0 have no checksum, and anyone can write one, so every value is looked at."""
     if missing := {*plan.tensors.values(), *plan.edges.values()} - plan.groups.keys():
         raise ValueError(f"it has no group {missing.pop()!r}")
     edges, datapath = [*plan.edges, *plan.half_edges], plan.datapath

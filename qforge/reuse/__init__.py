@@ -3,7 +3,6 @@
 A stage asks `cache()` or `checkpoints()` for the store. Outside `reusing`, both keep nothing.
 """
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from qforge.core import events
 from qforge.core.files import cache_folder
 from qforge.reuse.store import Cache, Entry, FolderStore, Store
 
-__all__ = ["Entry", "cache", "checkpoints", "reusing"]
+__all__ = ["Entry", "cache", "checkpoints", "discard_checkpoints", "reusing"]
 
 _NOTHING = Store()
 _stores: ContextVar[tuple[Store, Store]] = ContextVar("stores", default=(_NOTHING, _NOTHING))
@@ -28,10 +27,14 @@ def checkpoints() -> Store:
     return _stores.get()[1]
 
 
+def discard_checkpoints(folder: Path) -> None:
+    FolderStore(folder).clear()
+
+
 @contextmanager
 def reusing(config: BuildConfig, checkpoint_folder: Path) -> Iterator[None]:
     if not config.resume:
-        shutil.rmtree(checkpoint_folder, ignore_errors=True)
+        discard_checkpoints(checkpoint_folder)
     shared = None
     if config.cache.enabled:
         shared = Cache(cache_folder() / "results", int(config.cache.size_gb * 1e9), config.plugins)

@@ -7,6 +7,7 @@ and never changes, so any number of builds may share a folder without a lock.
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ from qforge.reuse.software import software
 
 _FORMAT = b"qforge entry 1\n"
 _SUFFIX = ".entry"
+_OUR_NAMES = re.compile(rf"\.?[0-9a-f]{{64}}\{_SUFFIX}(\.\d+\.partial)?")
 _JSON = "json"
 _SPARED_DISK = 10**9  # bytes that the cache leaves free, for the build's own files
 
@@ -102,8 +104,25 @@ class FolderStore(Store):
         text = json.dumps([entry.data, list(entry.arrays), entry.messages]).encode()
         stored = {str(number): np.asarray(x, order="C") for number, x in enumerate(entry.arrays.values())}
         body = safetensors.numpy.save(stored | {_JSON: np.frombuffer(text, np.uint8)})
-        with replacing(self._path(key)) as partial, partial.open("wb") as file:
-            file.writelines([_head(key, body), body])
+        self._make_private_folder()
+        with replacing(self._path(key)) as partial:
+            partial.touch(0o600)
+            with partial.open("wb") as file:
+                file.writelines([_head(key, body), body])
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            for path in self._files():
+                path.unlink()
+            self._folder.rmdir()
+
+    def _files(self) -> list[Path]:
+        """Entries, and the halves that killed builds left. Anything else in the folder is the user's."""
+        return [path for path in self._folder.iterdir() if _OUR_NAMES.fullmatch(path.name)]
+
+    def _make_private_folder(self) -> None:
+        """Entries hold the user's images and weights."""
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
 
     @cached_property
     def _software(self) -> str:
@@ -132,7 +151,7 @@ class Cache(FolderStore):
             return
         self._room -= size
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make_private_folder()
             if shutil.disk_usage(self._folder).free < size + _SPARED_DISK:
                 self._give_up("its disk is nearly full")
             else:
@@ -141,12 +160,14 @@ class Cache(FolderStore):
             self._give_up(str(error.strerror))
 
     def trim(self) -> None:
-        """Drops what has been unused for longest, the halves that killed builds left included."""
+        """Drops what has been unused for longest, and hides what release 0.1.0 left open to other users."""
         files = []
         with suppress(OSError):
-            for path in self._folder.glob(f"*{_SUFFIX}*"):
+            for path in self._files():
                 with suppress(OSError):  # another build may be trimming too
                     status = path.stat()
+                    if status.st_mode & 0o077:
+                        path.chmod(0o600)
                     files.append((status.st_mtime_ns, status.st_size, path))
         kept = 0
         for _, size, path in sorted(files, reverse=True):

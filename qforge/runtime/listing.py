@@ -16,6 +16,7 @@ def listing(executable: Executable, disassemble: bool) -> Iterator[str]:
                 spec = with_batch(port.outer, group.largest_batch)
                 where = " from the CPU" if port.tensor is None else ""
                 yield f"  {side} {spec.name!r} {spec.dtype} {list(spec.shape)}{where}"
+                yield f"         built in: {port.built_in}"
         for variant in group.variants:
             sizes, peak = variant.schedule.sizes, variant.schedule.peak_live_bytes
             yield f"\nShape group {number}, batch {variant.batch}: an estimated {variant.latency_ms:.3f} ms"

@@ -146,6 +146,28 @@ Step = YuvToColor | Demosaic | Transpose | Trim | Pad | Dequantize | Normalize |
 _STEP_TYPES = {kind.__name__: kind for kind in get_args(Step)}
 
 
+def in_words(step: Step) -> str:
+    match step:
+        case YuvToColor(packing):
+            return f"convert {packing} to colour"
+        case Demosaic(bgr):
+            return f"demosaic to {'BGR' if bgr else 'RGB'}"
+        case Transpose(perm):
+            return f"transpose by {list(perm)}"
+        case Trim(amounts):
+            return f"trim by {list(amounts)}"
+        case Pad(amounts, value):
+            return f"pad by {list(amounts)} with {value}"
+        case Dequantize(scale, zero_point):
+            return f"subtract {zero_point} and multiply by {scale:g}"
+        case Normalize(mean, std):
+            means, stds = (", ".join(f"{value:g}" for value in values) for values in (mean, std))
+            return f"subtract the mean [{means}] and divide by the std [{stds}]"
+        case Quantize(scale, zero_point):
+            return f"divide by {scale:g}, round and add {zero_point}"
+    return f"convert to {step.dtype}"
+
+
 @dataclass(frozen=True)
 class Chain:
     outer: TensorSpec

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qforge.core.graph import TensorSpec
-from qforge.runtime.processors import Chain
+from qforge.runtime.processors import Chain, in_words
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Port:
     def outer(self) -> TensorSpec:
         """What the caller passes or receives."""
         return self.chain.outer if self.chain else self.spec
+
+    @property
+    def built_in(self) -> str:
+        """The processors, in words."""
+        return ", then ".join(map(in_words, self.chain.steps if self.chain else ())) or "nothing"
 
     def process(self, array: np.ndarray) -> np.ndarray:
         return self.chain.apply(array) if self.chain else array

@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+from qforge.config import load_config
 from qforge.core.errors import UserError
 from qforge.pipeline import stages
+from qforge.pipeline.planned_files import planned_files
 from tests.end_to_end.project import TINY, contents
 
-OWN_FILES = {"notes.txt": b"mine", "axera/compiled.axmodel": b"from the vendor's tool"}
+OWN_FILES = {"notes.txt": b"mine", "axera/notes.txt": b"mine too"}
 
 
 @pytest.fixture
@@ -31,12 +33,32 @@ def test_a_new_build_replaces_the_earlier_one_and_keeps_the_users_files(qforge, 
     assert OWN_FILES.items() <= now.items()
 
 
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("axera/pulsar2.float.json", "ax650"), ("report.html", "generic"), ("c/main.c", "generic")],
+)
+def test_the_users_work_stops_a_build_before_it_starts(qforge, earlier, name, target, monkeypatch):
+    Path("out", name).parent.mkdir(exist_ok=True)
+    Path("out", name).write_bytes(b"mine")
+    monkeypatch.setattr(stages, "prepare", None)
+    assert f"out/{name}" in qforge(*TINY, "output_dir=out", f"target={target}", status=2).err
+    assert contents("out") == earlier | {name: b"mine"}
+
+
+@pytest.mark.parametrize("target", ["ax650", "ascend310b", "grus", "generic"])
+def test_the_files_that_are_checked_first_are_those_that_a_build_writes(qforge, target):
+    arguments = [*TINY, "output_dir=out", f"target={target}", "quant=minmax", "quant.precision_analysis=true"]
+    qforge(*arguments)
+    written = {name for name in contents("out") if "/calibration/" not in name} - {"build_context.json"}
+    assert set(planned_files(load_config(arguments))) == written
+
+
 def test_a_build_that_fails_at_its_last_stage_changes_nothing(qforge, earlier, monkeypatch):
     def fail(*_):
         raise UserError("the disk is full")
 
     monkeypatch.setattr(stages, "build_context", fail)
-    qforge(*TINY, "output_dir=out", "quant.weight_bits=4", status=2)
+    qforge(*TINY, "output_dir=out", "quant=minmax", "quant.weight_bits=4", status=2)
     assert contents("out") == earlier
 
 

@@ -17,6 +17,7 @@ from qforge.frontend.reference import ReferenceSession
 from qforge.pipeline import stages
 from qforge.quant.learning import loop
 from qforge.quant.learning.training import Training
+from tests import stopping
 from tests.end_to_end.project import TINY, classifier, contents, write_samples
 from tests.engine.blocks import plan_for, settings_for
 from tests.engine.pretend_gpu import second_device
@@ -104,6 +105,44 @@ def test_tf32_is_switched_for_products_and_convolutions_and_back():
         with tf32(allowed):
             assert flags() == (allowed, allowed)
         assert flags() == before
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        lambda: None,
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee"),
+        lambda: torch.set_float32_matmul_precision("medium"),
+    ],
+    ids=["default", "newer", "mixed", "medium"],
+)
+def test_the_callers_precision_is_set_aside_and_given_back(choice):
+    backends = torch.backends
+
+    def precisions():
+        switches = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+        return [switch.fp32_precision for switch in switches]
+
+    def check():
+        choice()
+        before = precisions()
+        with tf32(False):
+            with tf32(True):
+                assert precisions() == ["tf32", "tf32", "ieee", "ieee"]
+            assert precisions() == ["ieee"] * 4
+            assert not backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
+        assert precisions() == before
+
+    assert stopping.run(check) == 0
+
+
+@pytest.mark.parametrize("reason", ["The NVIDIA driver on your system is too old", "no kernel image"])
+def test_a_gpu_that_torch_cannot_use_is_the_users_to_fix(reason, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock(side_effect=RuntimeError(f"{reason}\nmore")))
+    with pytest.raises(UserError, match=f"cannot use cuda: {reason}. Update the NVIDIA driver"):
+        open_device("cuda")
 
 
 @pytest.mark.parametrize("allowed", [True, False])

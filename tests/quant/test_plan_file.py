@@ -22,7 +22,9 @@ def rewrite_header(path, change):
     with safe_open(path, "np") as file:
         [(key, text)] = file.metadata().items()
     arrays = {name: array.copy() for name, array in load_file(path).items()}
-    save_file(arrays, path, {key: json.dumps(json.loads(text) | change)})
+    header = json.loads(text) | change
+    del header["sha256"]  # as release 0.1.0 wrote it
+    save_file(arrays, path, {key: json.dumps(header)})
 
 
 @pytest.mark.parametrize(
@@ -82,3 +84,20 @@ def test_a_newer_format_is_refused_with_both_versions(saved):
     rewrite_header(saved, {"format_version": FORMAT_VERSION + 1, "groups": None})
     with pytest.raises(UserError, match=f"format {FORMAT_VERSION + 1}.*up to {FORMAT_VERSION}"):
         load_plan(saved)
+
+
+def test_a_plan_without_a_checksum_opens(saved):
+    expected = contents(load_plan(saved))
+    rewrite_header(saved, {})
+    assert contents(load_plan(saved)) == expected
+
+
+def test_no_changed_bit_gives_another_plan(saved):
+    whole, expected, refused = saved.read_bytes(), contents(load_plan(saved)), 0
+    for at in np.random.default_rng(0).integers(len(whole), size=150):
+        saved.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            assert contents(load_plan(saved)) == expected
+        except UserError:
+            refused += 1
+    assert refused > 140

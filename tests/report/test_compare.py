@@ -76,7 +76,7 @@ def test_builds_that_differ_are_never_averaged(tmp_path, compare):
 def test_a_searchs_numbers_are_short_except_in_the_csv(tmp_path, compare):
     recorded(tmp_path / "0", ["damping=0.012345678901234"])
     swept(tmp_path / "1", ["damping=0.99995"], status=1)
-    (tmp_path / "1/.staging").mkdir()
+    (tmp_path / "1/.qforge-staging").mkdir()
     result = compare()
     assert [(row[0], row[-1]) for row in result.table[1:]] == [("0.01235", ""), ("0.99995", "1 unfinished")]
     assert result.csv[0]["damping"] == "0.012345678901234"
@@ -90,7 +90,7 @@ def test_odd_folders_are_named_or_passed_over(tmp_path, compare, monkeypatch):
         (recorded(tmp_path / name) / "metrics.json").write_text(text)
     (recorded(tmp_path / "pipe") / "metrics.json").unlink()
     os.mkfifo(tmp_path / "pipe/metrics.json")
-    recorded(tmp_path / "running/.staging")
+    recorded(tmp_path / "running/.qforge-staging")
     (tmp_path / "loop").symlink_to(tmp_path)
     (tmp_path / "foreign").mkdir()
     for name in ("trial.json", "metrics.json", "build_context.json"):

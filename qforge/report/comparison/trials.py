@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, PUBLISHING_FOLDER, STAGING_FOLDER
 from qforge.core.errors import UserError
 from qforge.report.figures import figures_of, settings_of, spelt
 
@@ -17,8 +17,7 @@ DEEPEST = 8
 LARGEST_RECORD = 64 << 20
 
 _TRIAL, _METRICS = "trial.json", "metrics.json"
-_STAGING = ".staging"
-_LEFT_BY_A_RUNNING_BUILD = {_STAGING, CHECKPOINT_FOLDER, PUBLISHING_FOLDER}
+_LEFT_BY_A_RUNNING_BUILD = {STAGING_FOLDER, CHECKPOINT_FOLDER, PUBLISHING_FOLDER}
 _MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
@@ -77,7 +76,7 @@ def _read(folder: Path, names: list[str]) -> Trial | None:
             if record["status"] != 0:  # any other files are an earlier sweep's
                 reason = record.get("error") or f"Exit status {record['status']}."
                 return replace(
-                    trial, state="unfinished" if _STAGING in names else "failed", reason=str(reason)
+                    trial, state="unfinished" if STAGING_FOLDER in names else "failed", reason=str(reason)
                 )
         context = _record(folder / CONTEXT_FILE) if is_swept or CONTEXT_FILE in names else {}
         if is_swept or (isinstance(versions := context.get("versions"), dict) and "qforge" in versions):

@@ -17,7 +17,7 @@ from qforge.targets.generic.c.memory import ALIGNMENT, Memory
 from qforge.targets.generic.c.syntax import identifiers, symbol_prefix
 from qforge.targets.generic.c.templates import stream
 
-__all__ = ["write_c", "write_c_if_asked"]
+__all__ = ["source_names", "wants_c", "write_c", "write_c_if_asked"]
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,21 @@ class _Call:
     can_fail: bool
 
 
-def write_c_if_asked(program: Program, config: BuildConfig, folder: Path) -> None:
+def wants_c(config: BuildConfig) -> bool:
     """Where `compiler.emit_c` is not set, only the generic target gets C."""
+    asked = config.compiler.emit_c
+    return config.target_hardware.upper() == "GENERIC" if asked is None else asked
+
+
+def source_names(name: str) -> dict[str, str]:
+    """The file that each template becomes."""
+    templates = ("model.h", "model.c", "model_math.h", "model_weights.h", "model_weights.c", "main.c")
+    return {template: template.replace("model", symbol_prefix(name)) for template in templates}
+
+
+def write_c_if_asked(program: Program, config: BuildConfig, folder: Path) -> None:
     compiler, target = config.compiler, config.target_hardware.upper()
-    if not (target == "GENERIC" if compiler.emit_c is None else compiler.emit_c):
+    if not wants_c(config):
         return
     extra_shapes = any(processor.src_extra_shapes for processor in config.input_processors)
     if extra_shapes or compiler.static_batch_sizes or compiler.max_dynamic_batch_size:
@@ -77,6 +88,7 @@ def write_c(program: Program, folder: Path, name: str = "model", model_info: str
         "version": f"qforge {version('qforge')}",
         "model_info": model_info,
         "inputs": inputs,
+        "preprocessing": {port.outer.name: port.built_in for port in program.inputs},
         "outputs": outputs,
         "memory": memory,
         "alignment": ALIGNMENT,
@@ -84,9 +96,9 @@ def write_c(program: Program, folder: Path, name: str = "model", model_info: str
         "definitions": definitions.values(),
         "calls": calls,
     }
-    for template in ("model.h", "model.c", "model_math.h", "model_weights.h", "model_weights.c", "main.c"):
+    for template, file_name in source_names(name).items():
         with (
-            replacing(folder / template.replace("model", prefix)) as partial,
+            replacing(folder / file_name) as partial,
             partial.open("w", encoding="ascii", newline="\n") as file,
         ):
             file.writelines(stream(template, **model))

@@ -1,0 +1,35 @@
+"""Refusing tensors that cannot fit in memory."""
+
+import math
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import onnx_ir as ir
+
+from qforge.core.errors import UserError
+
+_COPIES = 4  # a build holds the float and the quantized tensor, each for at least two samples
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def host_memory() -> int:
+    """In bytes."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # it says `max` if there is none
+        return min(installed, int(_CONTAINER_LIMIT.read_bytes()))
+    return installed
+
+
+def refuse_oversized(tensors: Iterable[ir.Value]) -> None:
+    """Before they are allocated, as Linux grants too much and later kills the process without a word."""
+    memory = host_memory()
+    for tensor in tensors:
+        if tensor.shape is not None and tensor.shape.is_static():
+            shape = list(tensor.shape.numpy())
+            if (size := 4 * math.prod(shape)) * _COPIES > memory:
+                raise UserError(
+                    f"The tensor {tensor.name!r} of shape {shape} takes {size / 1e9:,.1f} GB. A build needs "
+                    f"{_COPIES} times that, and this machine has {memory / 1e9:.1f} GB. Check input_shapes."
+                )
