@@ -6,6 +6,7 @@ from pathlib import Path
 from qforge.cli.flags import Parser
 from qforge.core.errors import UserError
 from qforge.core.files import replacing
+from qforge.core.marks import is_unmarked, mark, refuse_replacing
 
 
 def compare(arguments: list[str]) -> None:
@@ -35,6 +36,9 @@ def compare(arguments: list[str]) -> None:
         "compare.csv": as_csv(table),
         "compare.md": as_markdown(table, figures),
     }
+    page = folder / "compare.html"
+    is_copy = page.is_file() and is_unmarked(page) and b'download="compare.csv"' in page.read_bytes()
+    refuse_replacing((folder / name for name in texts), unmarked_are_ours=is_copy)
     for name, text in texts.items():
         _write(text, folder / name)
     print(texts["compare.md"], end="", flush=True)
@@ -47,6 +51,7 @@ def compare(arguments: list[str]) -> None:
 def _write(text: str, path: Path) -> None:
     try:
         with replacing(path) as partial:
-            partial.write_text(text, encoding="utf-8", newline="")
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+            mark(partial)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output_dir.") from error

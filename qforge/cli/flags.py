@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from qforge.config.tree import OPEN_NAMES, walk
+from qforge.config.tree import OPEN_NAMES, Setting, walk
 from qforge.core.errors import UserError, did_you_mean
 
 _METAVARS = {bool: "true|false", int: "N", float: "X", str: "TEXT"}
@@ -29,6 +29,13 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
 
+def described(setting: Setting, choices: Sequence[Any] = ()) -> str:
+    about = setting.doc
+    if choices := choices or setting.allowed:
+        about += f" One of {', '.join(str(choice) for choice in choices if choice != '')}."
+    return about if setting.default in (None, "", []) else f"{about} Default: {setting.default}."
+
+
 def parse_setting_flags(
     command: str, description: str, arguments: Sequence[str]
 ) -> tuple[str | None, dict[str, Any]]:
@@ -44,17 +51,17 @@ def parse_setting_flags(
         if setting.is_section or setting.kind in (dict, Any):
             continue
         choices = [*setting.allowed, *OPEN_NAMES.get(tuple(key.split(".")), ())]
-        about = setting.doc
-        if choices:
-            about += f" One of {', '.join(str(choice) for choice in choices if choice != '')}."
-        if setting.default not in (None, "", []):
-            about += f" Default: {setting.default}."
         options: dict[str, Any] = {"metavar": "NAME" if choices else _METAVARS[setting.kind]}
         if setting.is_list:
             options["nargs"] = "*"
         elif setting.kind is bool:
             options |= {"nargs": "?", "const": True}
-        parser.add_argument(f"--{key}", default=argparse.SUPPRESS, help=about.replace("%", "%%"), **options)
+        parser.add_argument(
+            f"--{key}",
+            default=argparse.SUPPRESS,
+            help=described(setting, choices).replace("%", "%%"),
+            **options,
+        )
     flags = vars(parser.parse(arguments))
     if flags.pop("meminfo"):
         flags["gx.memory_info"] = True

@@ -1,21 +1,27 @@
 """`qforge key=value ...`: one build, or a sweep of them."""
 
 import argparse
+import textwrap
 from contextlib import ExitStack
 
 import yaml
 
 from qforge.cli.commands import COMMANDS, start_build
-from qforge.cli.flags import Parser
+from qforge.cli.flags import Parser, described
 from qforge.cli.terminal import DONE, Terminal
 from qforge.config.paths import CONF
-from qforge.config.tree import to_data
+from qforge.config.tree import to_data, walk
 from qforge.core import events
 from qforge.core.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
        qforge build|check|compare|run|inspect|init|op|version ..."""
+
+_EVERYDAY_KEYS = (
+    *("input", "input_shapes"),
+    *(f"calibration.{key}" for key in ("dataset", "size", "mean", "std", "color", "fit")),
+)
 
 _EPILOG = """\
 examples:
@@ -28,6 +34,10 @@ examples:
 
 groups:
 {groups}
+
+keys for your own model (`qforge build --help` lists them all):
+{keys}
+  The model gets (pixel - mean) / std, with pixels in 0..255: calibration.mean=[123.7,116.3,103.5]
 
 commands (each has its own --help):
   build     build from a Pulsar2 or gxnpuc config and flags; its help lists the keys
@@ -72,11 +82,18 @@ def _parser() -> Parser:
         f"  {folder.name + '=':<13}{' '.join(sorted(path.stem for path in folder.glob('*.yaml')))}"
         for folder in sorted(CONF.glob("*/"))
     )
+    keys = "\n".join(
+        textwrap.fill(
+            described(setting), 110, initial_indent=f"  {key + '=':<24}", subsequent_indent=" " * 26
+        )
+        for key, setting in walk(into_lists=False)
+        if key in _EVERYDAY_KEYS or key.startswith("eval.")
+    )
     parser = Parser(
         "qforge",
         "Quantize an ONNX model and compile it for an NPU.",
         usage=_USAGE,
-        epilog=_EPILOG.format(groups=groups),
+        epilog=_EPILOG.format(groups=groups, keys=keys),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument

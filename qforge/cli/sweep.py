@@ -21,8 +21,12 @@ def sweep(composer: Composer) -> int:
         print(f"\nTo see all the trials: {shlex.join(['qforge', 'compare', str(result.folder)])}", flush=True)
     if failed := [str(number) for number, status in statuses.items() if status != DONE]:
         print(f"{len(failed)} of {len(statuses)} trials failed: {', '.join(failed)}.", file=sys.stderr)
+    built = [trial for trial in result.trials.values() if trial.status == DONE]
+    if broken := [str(trial.number) for trial in built if trial.error]:
+        print(f"{len(broken)} of {len(statuses)} trials are broken: {', '.join(broken)}.", file=sys.stderr)
+    otherwise = CHECK_FAILED if broken and len(broken) == len(built) else DONE
     return next(
-        (status for status in (OUR_BUG, BAD_INPUT, CHECK_FAILED) if status in statuses.values()), DONE
+        (status for status in (OUR_BUG, BAD_INPUT, CHECK_FAILED) if status in statuses.values()), otherwise
     )
 
 

@@ -11,11 +11,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.object_type import ObjectType
@@ -27,18 +23,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from qforge.config.config_file import ConfigFile, read_config_file
 from qforge.config.conversion import not_one_of
-from qforge.config.loading import finish
+from qforge.config.hydra_state import as_user_errors, in_plain_words, own_hydra
 from qforge.config.overrides import GROUPS, as_typed, for_hydra, key_of, quoted
 from qforge.config.paths import CONF
 from qforge.config.schema import ACCURACIES, COSTS, BuildConfig
-from qforge.config.tree import nearest_settings
+from qforge.config.validation import finish
 from qforge.core import events
 from qforge.core.errors import UserError
-
-_HYDRA_INTERNALS = re.compile(
-    r"\n\s*(reference_type|object_type|Config search path|See https://hydra|To append to your).*", re.DOTALL
-)
-_EXTRAS = re.compile(r"Could not find 'hydra/(?:sweeper|launcher)/(optuna|ray|submitit)")
 
 
 class ConfigFiles(dict[str, ConfigFile]):
@@ -47,7 +38,7 @@ class ConfigFiles(dict[str, ConfigFile]):
     def finish(self, composed: DictConfig, **forced: str) -> BuildConfig:
         """The checked config of the build that Hydra has composed last."""
         settings = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        with _as_user_errors():
+        with as_user_errors():
             data: Any = OmegaConf.to_container(
                 settings, resolve=True, throw_on_missing=True, enum_to_str=True
             )
@@ -76,16 +67,15 @@ class ConfigFiles(dict[str, ConfigFile]):
 
 class Composer:
     def __init__(
-        self, arguments: Sequence[str], file: str | Path | None, config_dir: str | Path | None, multirun: bool
+        self,
+        hydra: Any,
+        arguments: Sequence[str],
+        file: str | Path | None,
+        config_dir: str | Path | None,
+        multirun: bool,
     ) -> None:
-        self._config_dir = config_dir
-        search_path = create_config_search_path(str(CONF))
-        if config_dir is not None:
-            if not Path(config_dir).is_dir():
-                raise UserError(f"--config-dir: {config_dir} is not a folder.")
-            search_path.prepend("user", f"file://{Path(config_dir).resolve()}", anchor="schema")
-        self._loader = ConfigLoaderImpl(search_path)
-        self._hydra = Hydra("qforge", self._loader)
+        self._hydra, self._config_dir = hydra, config_dir
+        self._loader: ConfigLoader = hydra.config_loader
         self.files = ConfigFiles()
         names_a_sweep = any(key_of(argument) == "sweep" for argument in arguments)
         self._multirun = (
@@ -180,7 +170,7 @@ class Composer:
                 self._primary, task, [*self._overrides, *overrides], with_log_configuration=False
             )
         except (HydraException, OmegaConfBaseException) as error:
-            raise UserError(_in_plain_words(error)) from None
+            raise UserError(in_plain_words(error)) from None
         except ConnectionError:
             raise  # the launcher's, and no fault of the folder
         except OSError as error:
@@ -210,7 +200,8 @@ class Composer:
                 and all(Path(d, option).is_file() for d in (CONF, self._config_dir))
             ):
                 events.warn(f"{Path(self._config_dir, option)} is hidden by our own {option}. Rename it.")
-            if self._loader.repository.config_exists(f"{key}/{value}"):
+            group, _, name = f"{key}/{value}".removesuffix(".yaml").rpartition("/")
+            if name in self._loader.get_group_options(group, ObjectType.CONFIG):
                 continue
             if key != "model":
                 raise UserError(f"{key}: {not_one_of(value, options)}")
@@ -234,17 +225,8 @@ def composing(
     config_dir: str | Path | None = None,
     multirun: bool = False,
 ) -> Iterator[Composer]:
-    """Hydra's state is global, and the caller may be a Hydra app itself, so we put it back afterwards."""
-    store, current = ConfigStore.instance(), HydraConfig.instance()
-    before = store.repo, current.cfg, version.getbase()
-    store.repo = {key: node for key, node in store.repo.items() if key == "hydra" or key.startswith("_")}
-    version.setbase("1.3")
-    try:
-        store.store("build_config", BuildConfig)
-        with _as_user_errors():
-            yield Composer(arguments, file, config_dir, multirun)
-    finally:
-        store.repo, current.cfg, version.VersionBase.instance().version_base = before
+    with own_hydra(config_dir) as hydra, as_user_errors():
+        yield Composer(hydra, arguments, file, config_dir, multirun)
 
 
 def _offer_timm_model(name: str) -> None:
@@ -262,27 +244,3 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, list):
         return [_escaped(item) for item in value]
     return re.sub(r"(\\*+)\$\{", r"\1\1\\${", value) if isinstance(value, str) and "${" in value else value
-
-
-@contextmanager
-def _as_user_errors() -> Iterator[None]:
-    try:
-        yield
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UserError(_in_plain_words(error)) from None
-    except (UnicodeDecodeError, OSError) as error:  # nothing in here reads a file but Hydra's loader
-        raise UserError(f"A Hydra config is not a UTF-8 YAML file of settings: {error}") from None
-    except ValueError as error:
-        if not str(error).startswith("Config group override"):  # Hydra has no class for this one
-            raise
-        raise UserError("A group, such as model= or quant=, takes a name, not a number or null.") from None
-
-
-def _in_plain_words(error: Exception) -> str:
-    parts = (_HYDRA_INTERNALS.sub("", str(part or "")).strip(" .\n") for part in (error, error.__cause__))
-    message = ": ".join(filter(None, parts))
-    if extra := _EXTRAS.search(message):
-        return f"This needs Hydra's {extra[1].title()} plug-in: pip install 'qforge[{extra[1]}]'"
-    message = re.sub(r"\n\s*full_key: *(\S*)", lambda key: key[1] and f" (at {key[1]})", message)
-    unknown = re.search(r"Key '.*' not in .*\(at (\S+\.\S+)\)", message)
-    return f"{message}.{nearest_settings(unknown[1]) if unknown else ''}"

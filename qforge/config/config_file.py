@@ -7,13 +7,13 @@ from typing import Any
 
 from qforge.config.conversion import Conversion, no_such_setting, raise_problems
 from qforge.config.formats import lenient_json, prototxt, toml_text, yaml_text
-from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
+from qforge.config.formats.document import MAX_BYTES, Document, Malformed, located
 from qforge.config.gx_file import as_our_settings, is_gxnpuc_config
 from qforge.config.schema import BuildConfig
-from qforge.config.tree import Place, spell, to_data
+from qforge.config.tree import Place, is_near_a_setting, spell, to_data
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.files import read_limited
+from qforge.core.files import read_limited, text_of
 
 _PARSERS = {
     **dict.fromkeys((".json", ".jsonc", ".json5"), lenient_json.parse),
@@ -34,7 +34,7 @@ class ConfigFile:
     document: Document
 
     def where(self, place: Place) -> str:
-        return f"{self.path}:{self.document.line_of(place)}: "
+        return located(self.path, self.document.line_of(place))
 
 
 def read_config_file(path: str | Path) -> ConfigFile:
@@ -46,9 +46,12 @@ def read_config_file(path: str | Path) -> ConfigFile:
     if len(conversion.unknown_keys) > _MOST_UNKNOWN_KEYS:
         raise UserError(f"{path} has more than {_MOST_UNKNOWN_KEYS} unknown keys. Is it a build config?")
     for line, message in document.warnings:
-        events.warn(f"{path}:{line}: {message}")
+        events.warn(located(path, line) + message)
     for place in conversion.unknown_keys:
-        events.warn(f"{file.where(place)}{spell(place)} is ignored: {no_such_setting(place)}")
+        if is_near_a_setting(place):
+            conversion.problems.append((place, no_such_setting(place)))
+        else:  # a note, or a key of another version of Pulsar2
+            events.warn(f"{file.where(place)}{spell(place)} is ignored: there is no such setting.")
     for place in conversion.without_value:
         events.warn(f"{file.where(place)}{spell(place)} has no value, so its default is used.")
     # Configs get downloaded and passed around, so reading one must never run code.
@@ -81,7 +84,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(path: Path) -> Document:
-    text = text_of(_read(path))
+    text = text_of(_read(path), path)
     parse = _PARSERS.get(path.suffix.lower())
     if path is _STANDARD_INPUT:
         parse = lenient_json.parse if text.lstrip().startswith(("{", "//", "/*")) else yaml_text.parse
@@ -91,7 +94,7 @@ def _parse(path: Path) -> Document:
             document = as_our_settings(document)
     except Malformed as error:
         hint = "" if parse else " It was read as JSON; other formats must end in .yaml, .toml or .prototxt."
-        raise UserError(f"{path}:{error.line}: {error}{hint}") from None
+        raise UserError(f"{located(path, error.line)}{error}{hint}") from None
     if document.data is None:
         raise UserError(f"The config file {path} is empty.")
     if not isinstance(document.data, dict):

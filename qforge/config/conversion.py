@@ -1,6 +1,8 @@
-"""Checking loose data against the schema, one value at a time, whichever way it was written."""
+"""Checking loose data against the schema, whichever way it was written.
 
-import math
+Pydantic checks each value. The walk is ours: it takes Pulsar2's spellings, and keeps only what was set.
+"""
+
 import os
 import re
 import reprlib
@@ -8,18 +10,27 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import pydantic
+
 from qforge.config.formats.document import Bare
 from qforge.config.schema import BuildConfig
-from qforge.config.tree import Place, Setting, nearest_settings, settings_of, spell
+from qforge.config.tree import (
+    Place,
+    Setting,
+    adapter,
+    dotted,
+    from_data,
+    nearest_settings,
+    settings_of,
+    spell,
+)
 from qforge.core.errors import UserError, did_you_mean
 
 Problem = tuple[Place, str]
 
 _MOST_PROBLEMS_SHOWN = 10
 _PROTO_UNSET = ("DefaultDataType", "DefaultLayout")
-_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(
-    ("false", "0", "no", "off"), False
-)
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", dict: "names with values"}
 _SWALLOWED_BACKSLASH = re.compile(r"\S[\a\b\t\n\v\f\r]+\S")  # as in "C:\new\test.onnx"
 _UNREADABLE = re.compile("[\0\ufffd]")
 
@@ -34,8 +45,18 @@ def raise_problems(problems: Iterable[Problem], where: Callable[[Place], str] = 
 
 
 def no_such_setting(place: Place) -> str:
-    dotted = ".".join(step for step in place if isinstance(step, str))
-    return f"there is no such setting.{nearest_settings(dotted)}"
+    return f"there is no such setting.{nearest_settings(dotted(place))}"
+
+
+def settings_from(section: Any, data: Any, place: Place = ()) -> Any:
+    """The dataclass `section` with the values in `data`. Messages name its fields as being under `place`."""
+    conversion = Conversion()
+    converted = conversion.section(data, section, place)
+    unknown = [(at, no_such_setting(at)) for at in conversion.unknown_keys]
+    raise_problems(
+        conversion.problems + unknown + [(at, "needs a value.") for at in conversion.without_value]
+    )
+    return from_data(section, converted)
 
 
 @dataclass
@@ -73,7 +94,7 @@ class Conversion:
         if setting.is_section:
             return self.section(value, setting.kind, place)
         try:
-            return _mapping(value, setting) if setting.kind is dict else _scalar(value, setting)
+            return _value(value, setting)
         except ValueError as error:
             self.problems.append((place, str(error)))
             return None
@@ -88,11 +109,28 @@ def _shown(value: Any) -> str:
     return reprlib.repr(str(value) if isinstance(value, str) else value)
 
 
-def _mapping(value: Any, setting: Setting) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ValueError(f"expected names with values, not {_shown(value)}.")
-    convert = _text if setting.value_kind is str else _untyped
-    return {str(key): convert(item) for key, item in value.items()}
+def _value(value: Any, setting: Setting) -> Any:
+    if setting.kind is Any:
+        return _untyped(value)
+    value = _validated(value, setting) if setting.kind in _KINDS else _text(value)
+    if setting.kind is dict:
+        convert = _text if setting.value_kind is str else _untyped
+        return {str(key): convert(item) for key, item in value.items()}
+    return _choice(value, setting.allowed) if setting.allowed else value
+
+
+def _validated(value: Any, setting: Setting) -> Any:
+    """In our words, as pydantic's begin with "Input should", and `input` is a setting."""
+    problem = None
+    if setting.kind is bool or not isinstance(value, bool):  # pydantic takes `true` for 1
+        try:
+            return adapter(setting.kind, setting.minimum, setting.maximum).validate_python(value)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]["type"]
+    limits = {"greater_than_equal": f"least {setting.minimum}", "less_than_equal": f"most {setting.maximum}"}
+    if problem in limits:
+        raise ValueError(f"must be at {limits[problem]}, not {value}.")
+    raise ValueError(f"expected {_KINDS[setting.kind]}, not {_shown(value)}.")
 
 
 def _untyped(value: Any) -> Any:
@@ -103,41 +141,15 @@ def _untyped(value: Any) -> Any:
     return value.guess if isinstance(value, Bare) else value
 
 
-def _scalar(value: Any, setting: Setting) -> Any:
-    if setting.kind is Any:
-        return _untyped(value)
-    if setting.kind is bool:
-        if str(value).lower() not in _BOOLEANS:
-            raise ValueError(f"expected true or false, not {_shown(value)}.")
-        return _BOOLEANS[str(value).lower()]
-    value = _number(value, setting) if setting.kind in (int, float) else _text(value)
-    return _choice(value, setting.allowed) if setting.allowed else value
-
-
 def _text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(
-        value, str | int | os.PathLike
-    ):  # tensor names may be numbers
+    """A tensor's name may be a number."""
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError(f"expected text, not {_shown(value)}.")
     if _UNREADABLE.search(str(value)):
         raise ValueError(f"{_shown(value)} is not readable text. Save the file as UTF-8.")
     if _SWALLOWED_BACKSLASH.search(str(value)):
         raise ValueError(f"{_shown(value)} holds a control character. In a path, write / for each backslash.")
     return str(value)
-
-
-def _number(value: Any, setting: Setting) -> float:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number) or (setting.kind is int and not number.is_integer()):
-        raise ValueError(f"expected a {'whole ' if setting.kind is int else ''}number, not {_shown(value)}.")
-    if setting.minimum is not None and number < setting.minimum:
-        raise ValueError(f"must be at least {setting.minimum}, not {value}.")
-    if setting.maximum is not None and number > setting.maximum:
-        raise ValueError(f"must be at most {setting.maximum}, not {value}.")
-    return setting.kind(number)
 
 
 def _choice(value: Any, allowed: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from qforge.config.formats.document import Document, Malformed
 from qforge.config.gx import GX_CORES, GxConfig
 from qforge.config.tree import Place, settings_of
-from qforge.core.errors import did_you_mean
+from qforge.core.errors import did_you_mean, is_near_miss
 
 _OURS_ALONE = ("compiler", "time_limit", "memory_info")
 _PLACES: dict[str, tuple[str, ...]] = {
@@ -60,9 +60,11 @@ def as_our_settings(theirs: Document) -> Document:
         if key in own or (key in _FOLDING and str(value).lower() == "true"):
             continue
         if key not in _PLACES:
-            unknown = f"gxnpuc has no such key.{did_you_mean(key, [*_PLACES, *_FOLDING, *_REPLACED])}"
-            reason = (_FOLDING | _REPLACED).get(key)
-            ours.warnings.append((line, f"{key} has no effect: {f'{reason}.' if reason else unknown}"))
+            known = [*_PLACES, *_FOLDING, *_REPLACED]
+            if key not in known and is_near_miss(key, known):
+                raise Malformed(line, f"{key}: gxnpuc has no such key.{did_you_mean(key, known)}")
+            reason = (_FOLDING | _REPLACED).get(key, "gxnpuc has no such key")
+            ours.warnings.append((line, f"{key} has no effect: {reason}."))
             continue
         place: Place = _PLACES[key]
         section = ours.data["gx"] if len(place) > 1 else ours.data

@@ -5,12 +5,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from qforge.config.config_file import ConfigFile, read_config_file
+from qforge.config.config_file import read_config_file
 from qforge.config.conversion import Conversion, raise_problems
-from qforge.config.paths import resolve_paths
 from qforge.config.schema import BuildConfig
-from qforge.config.validation import checked
-from qforge.core.errors import UserError
+from qforge.config.validation import finish
 
 
 def load_config(
@@ -47,19 +45,6 @@ def load_with_flags(
     elif "input" in typed:
         typed.setdefault("model", {})["source"] = ""
     return finish(_merged(file.settings if file else {}, typed), file, find_files=find_files)
-
-
-def finish(data: dict[str, Any], file: ConfigFile | None, *, find_files: bool = True) -> BuildConfig:
-    config = checked(data, file)
-    if file and config.model.source == "demo":
-        raise UserError(f"The demo model has its own settings and cannot be combined with {file.path}.")
-    if config.input and config.model.source:
-        raise UserError(
-            f"Both input ({config.input}) and a {config.model.source} model are given. Choose one."
-        )
-    if find_files:
-        resolve_paths(config, file.path if file else None)
-    return config
 
 
 def _section_for(key: str, data: dict[str, Any]) -> dict[str, Any]:

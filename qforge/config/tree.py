@@ -1,14 +1,16 @@
 """The schema seen as a tree of settings, from which readers, flags and the manual are derived."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import pydantic
 
 from qforge.config.schema import BuildConfig, HardwareType, QuantMethod
-from qforge.core.errors import did_you_mean
+from qforge.core.errors import did_you_mean, is_near_miss
 
 Place = tuple[str | int, ...]
 """Where a value is in a config: field names and list indices."""
@@ -29,10 +31,10 @@ class Setting:
     is_list: bool
     is_optional: bool
     default: Any
-    doc: str
-    minimum: float | None
-    maximum: float | None
-    choices: Sequence[Any] | None
+    doc: str = ""
+    minimum: float | None = None
+    maximum: float | None = None
+    choices: Sequence[Any] | None = None
 
     @property
     def is_section(self) -> bool:
@@ -61,14 +63,7 @@ def settings_of(section: Any) -> dict[str, Setting]:
         elif get_origin(kind) is dict:
             kind, value_kind = dict, get_args(kind)[1]
         default = field.default if field.default_factory is MISSING else field.default_factory()
-        about: dict[str, Any] = {
-            "doc": "",
-            "minimum": None,
-            "maximum": None,
-            "choices": None,
-            **field.metadata,
-        }
-        settings[field.name] = Setting(kind, value_kind, is_list, is_optional, default, **about)
+        settings[field.name] = Setting(kind, value_kind, is_list, is_optional, default, **field.metadata)
     return settings
 
 
@@ -83,14 +78,36 @@ def walk(section: Any = BuildConfig, *, into_lists: bool = True) -> Iterator[tup
 
 def nearest_settings(key: str, groups: Sequence[str] = ()) -> str:
     """A hint for an unknown dotted key, which may be misspelt or in the wrong section."""
-    known = dict(walk())
-    parent, _, name = key.rpartition(".")
-    elsewhere = [other for other in known if other.rpartition(".")[2] == name and other != key]
-    if elsewhere:
+    if elsewhere := _namesakes(key):
         return f" Did you mean {' or '.join(map(repr, elsewhere))}?"
-    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
-    siblings += [] if parent else groups
-    return did_you_mean(name, siblings) if siblings else did_you_mean(key, known)
+    siblings = [*_siblings(key), *(() if "." in key else groups)]
+    return did_you_mean(key.rpartition(".")[2], siblings) if siblings else did_you_mean(key, dict(walk()))
+
+
+def is_near_a_setting(place: Place) -> bool:
+    """Whether an unknown key was meant as a setting, so that ignoring it would give another model."""
+    key, name = dotted(place), str(place[-1])
+    if name.startswith(("_", "#", "$", "/")) or name in ("name", "type"):  # commented out, or a label
+        return False
+    return bool(_namesakes(key)) or is_near_miss(name, _siblings(dotted((*place[:-1], ""))))
+
+
+def _siblings(key: str) -> list[str]:
+    parent = key.rpartition(".")[0].replace(".sub_configs", "")
+    return [other.rpartition(".")[2] for other, _ in walk() if other.rpartition(".")[0] == parent]
+
+
+def _namesakes(key: str) -> list[str]:
+    """The settings of other sections that have its name, or its singular or plural."""
+    parent, _, name = key.rpartition(".")
+    parts = ((other, *other.rpartition(".")) for other, _ in walk())
+    return [
+        other for other, where, _, own in parts if where != parent and own.rstrip("s") == name.rstrip("s")
+    ]
+
+
+def dotted(place: Place) -> str:
+    return ".".join(step for step in place if isinstance(step, str))
 
 
 def spell(place: Place) -> str:
@@ -110,19 +127,15 @@ def to_data(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value
 
 
-def from_data(section: Any, data: dict[str, Any]) -> Any:
-    """The inverse of `to_data`, for data that has been through `Conversion`. Absent keys get defaults."""
-    values = {}
-    for name, value in data.items():
-        setting = settings_of(section)[name]
-        if setting.is_list and value is not None:
-            values[name] = [_typed(setting, item) for item in value]
-        else:
-            values[name] = _typed(setting, value)
-    return section(**values)
+def from_data(section: Any, data: Mapping[str, Any]) -> Any:
+    """The inverse of `to_data`; absent keys get defaults. For a user's data, call `settings_from`."""
+    return adapter(section).validate_python(data)
 
 
-def _typed(setting: Setting, value: Any) -> Any:
-    if setting.is_section:
-        return from_data(setting.kind, value)
-    return setting.kind(value) if value is not None and issubclass(setting.kind, Enum) else value
+@cache
+def adapter(
+    kind: Any, minimum: float | None = None, maximum: float | None = None
+) -> "pydantic.TypeAdapter[Any]":
+    """Pydantic's validator for a section, or for one value."""
+    limits = pydantic.Field(ge=minimum, le=maximum, allow_inf_nan=False if kind is float else None)
+    return pydantic.TypeAdapter(Annotated[kind, limits])

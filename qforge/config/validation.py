@@ -7,11 +7,12 @@ from functools import reduce
 from typing import Any
 
 from qforge.config.config_file import ConfigFile, value_at
-from qforge.config.conversion import Conversion, Problem, no_such_setting, not_one_of, raise_problems
+from qforge.config.conversion import Problem, not_one_of, raise_problems, settings_from
 from qforge.config.inert import warn_about_inert_settings
 from qforge.config.inputs import parse_input_shapes
+from qforge.config.paths import resolve_paths
 from qforge.config.schema import BuildConfig, CSCMode, InputProcessor
-from qforge.config.tree import OPEN_NAMES, Place, from_data, spell, to_data
+from qforge.config.tree import OPEN_NAMES, Place, spell, to_data
 from qforge.core import events
 from qforge.core.errors import UserError
 
@@ -36,14 +37,23 @@ def validate(config: BuildConfig) -> BuildConfig:
     return config
 
 
+def finish(data: dict[str, Any], file: ConfigFile | None, *, find_files: bool = True) -> BuildConfig:
+    """The checked config, with its paths found."""
+    config = checked(data, file)
+    if file and config.model.source == "demo":
+        raise UserError(f"The demo model has its own settings and cannot be combined with {file.path}.")
+    if config.input and config.model.source:
+        raise UserError(
+            f"Both input ({config.input}) and a {config.model.source} model are given. Choose one."
+        )
+    if find_files:
+        resolve_paths(config, file.path if file else None)
+    return config
+
+
 def checked(data: dict[str, Any], file: ConfigFile | None = None) -> BuildConfig:
     """The config that `data` describes. Errors in values that came from `file` give their line."""
-    conversion = Conversion()
-    data = conversion.section(data)
-    unknown = [(place, no_such_setting(place)) for place in conversion.unknown_keys]
-    empty = [(place, "needs a value.") for place in conversion.without_value]
-    raise_problems(conversion.problems + unknown + empty)
-    config = from_data(BuildConfig, data)
+    config = settings_from(BuildConfig, data)
 
     def where(place: Place) -> str:
         if file is None or (written := value_at(file.settings, place)) is None:

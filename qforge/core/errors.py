@@ -44,3 +44,13 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     nearest = get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(repr(by_lower_case[n]) for n in nearest)}?" if nearest else ""
+
+
+def is_near_miss(name: str, known: Iterable[str]) -> bool:
+    """Whether `name` is a slip for a known name: misspelt, cut short, or with more letters at its end."""
+    name, names = name.lower(), [candidate.lower() for candidate in known]
+    return bool(get_close_matches(name, names, cutoff=0.8 if len(name) > 5 else 0.65)) or any(
+        (len(name) > 3 and other.startswith(name))
+        or (name.startswith(other) and name[len(other) :].isalpha())
+        for other in names
+    )

@@ -41,6 +41,14 @@ def read_limited(path: Path, limit: int, kind: str) -> bytes:
     return content
 
 
+def text_of(content: bytes, path: Path) -> str:
+    """UTF-8, with or without a BOM. Other bytes become U+FFFD, which does no harm in a comment."""
+    if b"\0" in content:
+        line = content.partition(b"\0")[0].count(b"\n") + 1
+        raise UserError(f"{path}, line {line}: this is not text; it may be UTF-16. Save the file as UTF-8.")
+    return re.sub("\r\n?", "\n", content.decode("utf-8-sig", "replace"))
+
+
 def file_stems(tensor_names: Iterable[str]) -> dict[str, str]:
     """Pulsar2's file name for each tensor; where two would collide, the later gets a counter."""
     stems: dict[str, str] = {}

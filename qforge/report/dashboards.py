@@ -13,11 +13,9 @@ from qforge.report.figures import describe, figures_of, settings_of
 from qforge.report.layer_tables import text_table
 from qforge.report.layer_view import LayerView, Row
 
-_Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-
 
 def emit_dashboards(config: Mapping[str, Any], metrics: Mapping[str, Any], layers: LayerView) -> None:
-    events.text("config", yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+    events.text("config", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     header = ("Step", "Layer", "Op", "Inputs", "Weights", "Outputs", "Output range")
     events.text("layers", "\n".join(text_table(header, [_described(row, layers) for row in layers.rows])))
     for row in layers.rows:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -10,9 +10,9 @@ import numpy as np
 from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.files import file_stems, read_limited, replacing
+from qforge.core.files import file_stems, read_limited, replacing, text_of
 from qforge.core.graph import Sample, TensorSpec
-from qforge.data.text import decode
+from qforge.core.marks import mark, refuse_replacing
 from qforge.runtime.runners import CompileQdq, Runner, open_model
 
 _LARGEST_LIST = 64 << 20
@@ -52,9 +52,10 @@ def run_files(
     entries = _read_list(list_file, output_dir) if list_file else [Path()]
     runner = open_model(model, per_layer, mode, group_index, config, compile_qdq)
     runs = _runs_for(batch_size, runner.inputs) if batch_size else runner.batch
-    if input_dir is not None:
-        for entry in entries:
+    for entry in entries:
+        if input_dir is not None:
             _check_inputs(input_dir / entry, runner, runs, output_dir / entry)
+        refuse_replacing(_results_in(output_dir / entry, runner, random_input))
 
     generator = np.random.default_rng(seed)
     with events.progress("Running", len(entries)) as advance:
@@ -77,17 +78,14 @@ def run_files(
 def _read_list(path: Path, output_dir: Path) -> list[Path]:
     content = read_limited(path, _LARGEST_LIST, "list")
     entries = []
-    for number, line in enumerate(map(str.strip, decode(content).splitlines()), start=1):
+    for number, line in enumerate(map(str.strip, text_of(content, path).splitlines()), start=1):
         if not line:
             continue
+        if "\ufffd" in line:
+            raise UserError(f"{path}, line {number}: {line!r} is not readable text. Save the file as UTF-8.")
         written = PureWindowsPath(line)  # knows both kinds of slash, and drives
         entry = Path(*written.parts)
-        if (
-            written.anchor
-            or ".." in written.parts
-            or "\0" in line
-            or not _is_inside(output_dir / entry, output_dir)
-        ):
+        if written.anchor or ".." in written.parts or not _is_inside(output_dir / entry, output_dir):
             raise UserError(
                 f"{path}, line {number}: {line!r} is not a subfolder of the input and output folders."
             )
@@ -112,6 +110,14 @@ def _runs_for(batch_size: int, inputs: Sequence[TensorSpec]) -> int:
 
 def _paths(folder: Path, names: Sequence[str]) -> dict[str, Path]:
     return {name: folder / f"{stem}.bin" for name, stem in file_stems(names).items()}
+
+
+def _results_in(folder: Path, runner: Runner, with_inputs: bool) -> Iterator[Path]:
+    yield from _paths(folder, runner.outputs).values()
+    if runner.layers:
+        yield from (folder / "layers" / "index.json", *_paths(folder / "layers", runner.layers).values())
+    if with_inputs:
+        yield from _paths(folder / "inputs", [spec.name for spec in runner.inputs]).values()
 
 
 def _bytes_of(spec: TensorSpec, runs: int) -> int:
@@ -172,6 +178,7 @@ def _write_results(folder: Path, runner: Runner, results: Sequence[Sample]) -> N
         }
         with replacing(folder / "layers" / "index.json") as partial:
             partial.write_text(json.dumps(index, indent=1, ensure_ascii=False), encoding="utf-8")
+            mark(partial)
 
 
 def _is_numeric(result: object) -> bool:
@@ -181,6 +188,8 @@ def _is_numeric(result: object) -> bool:
 def _write(folder: Path, names: Sequence[str], results: Sequence[Sample]) -> dict[str, Path]:
     paths = _paths(folder, names)
     for name, path in paths.items():
-        with replacing(path) as partial, partial.open("wb") as file:
-            file.writelines(result[name].tobytes() for result in results)
+        with replacing(path) as partial:
+            with partial.open("wb") as file:
+                file.writelines(result[name].tobytes() for result in results)
+            mark(partial)
     return paths

@@ -1,11 +1,10 @@
 """A whole sweep: checking it, handing it to Hydra, and finding what its trials left."""
 
-import fcntl
 import logging
 import os
 import uuid
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,9 +16,18 @@ from qforge.config.schema import COSTS
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.files import cache_folder
+from qforge.core.locking import locked
+from qforge.core.marks import mark, refuse_replacing, unmark
 from qforge.sweep import worker
 from qforge.sweep.launchers import Launch, launcher_name, launching
-from qforge.sweep.trial import TRIAL_FILE, Frontend, Trial, TrialRunner, require_search_split
+from qforge.sweep.trial import (
+    TRIAL_FILE,
+    Frontend,
+    Trial,
+    TrialRunner,
+    refuse_replacing_records,
+    require_search_split,
+)
 
 _OPTUNAS_BATCH = 2  # the plug-in's default for n_jobs
 _DECIDE_THE_SPLIT = {"file", "model", "input", "experiment", "eval.dataset", "eval.search_share"}
@@ -41,7 +49,11 @@ def run_sweep(composer: Composer, frontend: Frontend) -> Sweep:
         if searches and not _DECIDE_THE_SPLIT & composer.varied_keys():
             require_search_split(composer.common_config())
     batch = _batch_size(composer, searches)
-    with _locked(folder), launching(hydra, composer.device, batch) as launch:
+    with (
+        locked(folder, "sweep"),
+        _keeping_users_files(folder),
+        launching(hydra, composer.device, batch) as launch,
+    ):
         searched = objectives if searches else []
         overrides = launch.overrides + (_for_optuna(composer, objectives, launch, batch) if searches else [])
         runner = TrialRunner(name, frontend, composer.files, launch.share, searched, launch.workers == 1)
@@ -111,29 +123,25 @@ def _is_how_optuna_ends(error: Exception, trials: Collection[Trial]) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """A second sweep would write its records over those of the first."""
+def _keeping_users_files(folder: Path) -> Iterator[None]:
+    """Hydra writes its records over whatever has their names."""
+    records = [folder / "multirun.yaml", folder / "optimization_results.yaml"]
+    is_ours = records[0].is_file() and b"\ntarget_hardware:" in records[0].read_bytes()
+    refuse_replacing(records, unmarked_are_ours=is_ours)
+    for trial in folder.iterdir():
+        if trial.name.isdecimal():
+            refuse_replacing_records(trial)
+    for path in records:
+        unmark(path)  # or a kill would leave the old mark on the new text
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    except OSError as error:
-        raise UserError(f"Cannot write the sweep's folder {folder}: {error.strerror}.") from None
-    try:
-        with suppress(OSError):  # some network file systems cannot lock a folder
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another run is writing to {folder}. Choose another output_dir.") from None
         yield
     finally:
-        os.close(descriptor)
+        for path in records:
+            mark(path)
 
 
 def _trials_of(sweep: str, folder: Path) -> dict[Path, Trial]:
     """Optuna's sweeper returns nothing, so the records are read from the disk."""
-    trials = {}
-    for path in folder.rglob(TRIAL_FILE):
-        with suppress(OSError, ValueError, TypeError, RecursionError):  # someone else's file of that name
-            if (trial := Trial.load(path.parent)).sweep == sweep:
-                trials[path.parent] = trial
-    return dict(sorted(trials.items(), key=lambda item: item[1].number))
+    found = ((path.parent, Trial.load(path.parent)) for path in folder.rglob(TRIAL_FILE))
+    ours = [(place, trial) for place, trial in found if trial and trial.sweep == sweep]
+    return dict(sorted(ours, key=lambda item: item[1].number))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,16 @@ from omegaconf import DictConfig
 from qforge.config.composition import ConfigFiles
 from qforge.config.schema import BuildConfig
 from qforge.core import events
+from qforge.core.build_files import CONTEXT_FILE
 from qforge.core.errors import UserError
 from qforge.core.files import replacing
+from qforge.core.marks import mark, refuse_replacing
 from qforge.sweep import worker
 from qforge.sweep.objectives import score
 from qforge.sweep.resources import Share
 
 TRIAL_FILE, LOG_FILE = "trial.json", "console.log"
-_CRASHED = 1
+_CRASHED, _CHECK_FAILED = 1, 3
 
 
 class Outcome(NamedTuple):
@@ -49,14 +51,24 @@ class Trial:
     """Tells this run's trials from those that an earlier one left in the folder."""
     status: int = _CRASHED
     error: str | None = "The trial has not finished."
+    """With a status of 0, why the verdict is `broken`."""
 
     def save(self, folder: Path) -> None:
         with replacing(folder / TRIAL_FILE) as path:
             path.write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+            mark(path)
 
     @classmethod
-    def load(cls, folder: Path) -> "Trial":
-        return cls(**json.loads((folder / TRIAL_FILE).read_bytes()))
+    def load(cls, folder: Path) -> "Trial | None":
+        """None if there is no record, or someone else's file of that name."""
+        try:
+            return cls(**json.loads((folder / TRIAL_FILE).read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return None
+
+
+def refuse_replacing_records(folder: Path) -> None:
+    refuse_replacing([folder / TRIAL_FILE, folder / LOG_FILE], unmarked_are_ours=bool(Trial.load(folder)))
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
@@ -90,6 +102,7 @@ class TrialRunner:
         hydra = HydraConfig.get()
         folder = Path(hydra.runtime.output_dir)
         trial = Trial(hydra.job.num, self.files.typed_overrides(), self.sweep)
+        refuse_replacing_records(folder)
         trial.save(folder)  # so that a kill cannot leave an earlier trial's record
         configs: list[BuildConfig] = []
         values: list[float] = []
@@ -101,11 +114,12 @@ class TrialRunner:
             if not outcome.status:
                 outcome = self._build(configs[0], hydra.runtime.cwd)
             if not outcome.status and self.searched:
-                outcome = attempt(lambda: values.extend(self._objectives(folder)))
+                scoring = attempt(lambda: values.extend(self._objectives(folder)))
+                outcome = scoring if scoring.status else outcome
             replace(trial, status=outcome.status, error=outcome.error).save(folder)
             if not self.shows_console:
-                ending = f"failed: {outcome.error}" if outcome.status else "is done."
-                events.note(f"Trial {trial.number} {ending}")
+                ending = f"failed: {outcome.error}" if outcome.status else f"is done. {outcome.error or ''}"
+                events.note(f"Trial {trial.number} {ending}".rstrip())
         return values[0] if len(values) == 1 else values or None  # Optuna counts None as a failure
 
     def _config(self, composed: DictConfig, folder: Path) -> BuildConfig:
@@ -138,12 +152,18 @@ class TrialRunner:
 
 
 def _build_here(frontend: Frontend, config: BuildConfig, log: Path | None) -> Outcome:
-    build = partial(frontend.build, config)
-    if log is None:
-        return frontend.attempt(build)
-    with (
-        log.open("w", buffering=1, encoding="utf-8", errors="backslashreplace") as stream,
-        redirect_stdout(stream),
-        redirect_stderr(stream),
-    ):
-        return frontend.attempt(build)
+    context = Path(config.output_dir, CONTEXT_FILE)
+    earlier = context.exists() and context.stat().st_ino
+    with ExitStack() as stack:
+        if log:
+            log.unlink(missing_ok=True)  # and its mark with it
+            stack.callback(mark, log)
+            stream = stack.enter_context(
+                log.open("w", buffering=1, encoding="utf-8", errors="backslashreplace")
+            )
+            stack.enter_context(redirect_stdout(stream))
+            stack.enter_context(redirect_stderr(stream))
+        outcome = frontend.attempt(partial(frontend.build, config))
+    # Only the verdict fails a build after its files have moved in. Its figures are a result like any other.
+    has_published = context.exists() and context.stat().st_ino != earlier
+    return outcome._replace(status=0) if outcome.status == _CHECK_FAILED and has_published else outcome

@@ -75,3 +75,11 @@ def test_printing_the_config(pipeline, capsys):
 def test_hydras_sweep_functions(pipeline):
     assert main(["-m", "target=glob(m*)", "seed=range(1,2)"]) == 0
     assert [(config.target_hardware, config.seed) for config in pipeline.built] == [("M57", 1), ("M76H", 1)]
+
+
+def test_the_help_shows_the_keys_that_a_model_needs(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    shown = capsys.readouterr().out
+    for key in ("calibration.mean=", "calibration.std=", "calibration.fit=", "eval.dataset=", "eval.task="):
+        assert key in shown

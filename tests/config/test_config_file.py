@@ -1,6 +1,5 @@
 import json
 import random
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,7 +47,8 @@ def sample(suffix):
 
 
 def line_of(text, word):
-    return text[: text.index(word)].count("\n") + 1
+    """As it stands in a message. Python's TOML parser keeps no lines."""
+    return "" if "[[" in text else ":" + str(text[: text.index(word)].count("\n") + 1)
 
 
 @pytest.fixture
@@ -67,11 +67,10 @@ def load(tmp_path):
     [
         str.encode,
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: "# 量化配置 淺\n".encode("gbk") + text.encode(),
     ],
-    ids=["plain", "bom", "utf16", "crlf", "gbk_comment"],
+    ids=["plain", "bom", "crlf", "gbk_comment"],
 )
 def test_every_format_gives_the_same_config(load, heard, suffix, save):
     config = load(save(sample(suffix)), suffix)
@@ -107,7 +106,7 @@ def test_yaml_anchors_and_merges(load):
 def test_bad_value_names_file_line_field_and_nearest(load, suffix):
     text = sample(suffix).replace("Numpy", "Nunpy")
     expected = (
-        rf"c\.{suffix}:{line_of(text, 'Nunpy')}: quant.input_configs\[1\].calibration_format.*mean 'Numpy'"
+        rf"c\.{suffix}{line_of(text, 'Nunpy')}: quant.input_configs\[1\].calibration_format.*mean 'Numpy'"
     )
     with pytest.raises(UserError, match=expected):
         load(text, suffix)
@@ -116,16 +115,43 @@ def test_bad_value_names_file_line_field_and_nearest(load, suffix):
 @each_format
 def test_rule_between_fields_names_the_line(load, suffix):
     text = sample(suffix).replace("NPU2", "NPU3")
-    with pytest.raises(UserError, match=rf":{line_of(text, 'NPU3')}: npu_mode: AX620E has no NPU3"):
+    with pytest.raises(UserError, match=rf"{suffix}{line_of(text, 'NPU3')}: npu_mode: AX620E has no NPU3"):
         load(text, suffix)
 
 
 @each_format
-def test_unknown_key_warns_with_the_nearest(load, heard, suffix):
+def test_a_misspelt_key_is_refused_with_the_nearest(load, suffix):
     text = sample(suffix).replace("calibration_size", "calibraton_size")
-    assert load(text, suffix).quant.input_configs[0].calibration_size == 32
-    (warning,) = heard.warnings
-    assert re.search(rf":{line_of(text, 'calibraton')}: .*calibraton_size.*mean 'calibration_size'", warning)
+    expected = rf"{suffix}{line_of(text, 'calibraton')}: .*calibraton_size.*mean 'calibration_size'"
+    with pytest.raises(UserError, match=expected):
+        load(text, suffix)
+
+
+@pytest.mark.parametrize(
+    ("settings", "meant"),
+    [
+        ({"quant": {"input_configs": [{"calibration_means": [1]}]}}, "calibration_mean"),
+        ({"quant": {"input_configs": [{"mean": [1]}]}}, "calibration.mean"),
+        ({"quant": {"layer_config": []}}, "layer_configs"),
+        ({"layer_config": []}, "quant.layer_configs"),
+        ({"quant": {"calibration_std": [1]}}, "quant.input_configs.calibration_std"),
+        ({"quantization": {}}, "quant"),
+        ({"Target-Hardware": "M57"}, "target_hardware"),
+        ({"target": "M57"}, "target_hardware"),
+        ({"input_processors": [{"sdt": [1]}]}, "std"),
+        ({"compiler": {"sub_configs": [{"enable_tile_mod": True}]}}, "enable_tile_mode"),
+        ({"CORENAME": "GRUS", "COMPRES": True}, "COMPRESS"),
+    ],
+)
+def test_a_near_miss_is_refused(load, settings, meant):
+    with pytest.raises(UserError, match=f"Did you mean.*'{meant}'"):
+        load(json.dumps(settings))
+
+
+def test_notes_and_keys_that_are_commented_out_only_warn(load, heard):
+    keys = ["_comment", "comment", "_seed", "name", "description", "version", "author", "notes", "$schema"]
+    assert load(json.dumps(dict.fromkeys(keys, "text"))) == BuildConfig()
+    assert len(heard.warnings) == len(keys)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +170,7 @@ REFUSED = [
     ("json", '{"input": "C:\\models"}', "lone backslash"),
     ("json", '{"input": "C:\\new\\test.onnx"}', "backslash"),
     ("json", '{"input": "模型"}'.encode("gbk"), "input: .*UTF-8"),
+    ("json", "{}".encode("utf-16"), "may be UTF-16. Save the file as UTF-8"),
     ("json", '{"seed": 1.5}', "seed: expected a whole number"),
     ("json", '{"seed": true}', "seed: expected a whole number"),
     ("json", '{"quant": {"finetune_lr": NaN}}', "finetune_lr: expected a number"),
@@ -161,7 +188,7 @@ REFUSED = [
     ("yaml", "quant:\n\tcheck: 1", ":2: "),
     ("toml", "a = " + "[" * 5000, "nested more than 32"),
     ("toml", "a" + ".a" * 5000 + " = 1", "nested more than 32"),
-    ("toml", "seed = 1\ninput = a", ":2: "),
+    ("toml", "seed = 1\ninput = a", "at line 2"),
     ("prototxt", "a {" * 5000, "nested more than 32"),
     ("prototxt", "op_processors { attrs { axis: 1 } }", "attrs is a Struct"),
     ("cfg", "input: a", "read as JSON"),

@@ -65,7 +65,6 @@ def test_standard_input_and_the_memory_flag(monkeypatch):
     ("line", "warning"),
     [
         ("FUSE_BN: false", "FUSE_BN has no effect: BatchNormalization is folded"),
-        ("COMPRES: true", "Did you mean 'COMPRESS'"),
         ("PB_FILE: frozen.pb", "not an ONNX file"),
         ("OUTPUT_FILE: ../out/net.h", "net.h is written to gx/"),
     ],

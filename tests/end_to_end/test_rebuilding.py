@@ -86,3 +86,21 @@ def test_ctrl_c_changes_nothing_and_the_curves_were_on_disk_before_it(earlier):
     assert (build.returncode, errors.strip()) == (130, "Interrupted.")
     assert {name: data for name, data in contents("out").items() if name[0] != "."} == earlier
     assert {path.name for path in Path("out").glob(".*")} <= {".checkpoint"}
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("compare out --output_dir results", "results/compare.csv"),
+        ("run --model out/compiled.qfx --random_input --output_dir results", "results/scores.bin"),
+    ],
+)
+def test_other_commands_replace_only_their_own_results(qforge, earlier, command, name):
+    qforge(*command.split())
+    qforge(*command.split())
+    Path(name).write_bytes(b"edited")
+    assert f"{name} has been changed" in qforge(*command.split(), status=2).err
+    Path(name).unlink()
+    Path(name).write_bytes(b"mine")
+    assert f"{name} is not marked" in qforge(*command.split(), status=2).err
+    assert Path(name).read_bytes() == b"mine"

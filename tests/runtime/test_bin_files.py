@@ -62,7 +62,16 @@ def test_tensor_names_never_become_paths(built, folders, kind):
         np.testing.assert_allclose(found, expected[name], atol=0.1)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk"])
+def test_a_list_must_be_utf8(built, tmp_path, encoding):
+    (tmp_path / "list.txt").write_bytes("样本\n".encode(encoding))
+    with pytest.raises(UserError, match=r"list\.txt.*as UTF-8"):
+        run_files(
+            model=built.program_path, random_input=True, output_dir=tmp_path, list_file=tmp_path / "list.txt"
+        )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_list_names_subfolders_of_both_folders(built, tmp_path, encoding):
     samples = {"0": sample_for(built.model), "样本/1": sample_for(built.model, 1)}
     for name, sample in samples.items():

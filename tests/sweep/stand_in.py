@@ -7,9 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from qforge.core.errors import UserError
+from qforge.core.errors import CheckFailed, UserError
+from qforge.core.files import replacing
 
-REFUSED, KILLED, BUGGY, ENDLESS, MEETS_ANOTHER = 101, 102, 103, 104, 105
+REFUSED, KILLED, BUGGY, ENDLESS, MEETS_ANOTHER, BROKEN, MISMATCH = range(101, 108)
 
 
 def build(config):
@@ -23,6 +24,8 @@ def build(config):
     print(f"Building with {bits} bits.")
     if config.seed == REFUSED:
         raise UserError("No good.")
+    if config.seed == MISMATCH:
+        raise CheckFailed("The program differs.")
     if config.seed == KILLED:
         os.kill(os.getpid(), signal.SIGKILL)
     if config.seed == BUGGY:
@@ -41,6 +44,10 @@ def build(config):
     if config.eval.search_share:
         metrics["search"] = {"top1": 90.0 - abs(bits - 4)}
     (folder / "metrics.json").write_text(json.dumps(metrics))
+    with replacing(folder / "build_context.json") as context:
+        context.write_text("{}")
+    if config.seed == BROKEN:
+        raise CheckFailed("The verdict is broken.")
 
 
 def wait_until(condition):

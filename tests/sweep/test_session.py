@@ -1,5 +1,3 @@
-import fcntl
-import os
 import shlex
 from pathlib import Path
 
@@ -8,11 +6,12 @@ import yaml
 
 from qforge import load_config
 from qforge.cli import main
-from qforge.config.composition import _in_plain_words
+from qforge.config.hydra_state import in_plain_words
 from qforge.config.paths import CONF
 from qforge.config.unused import warn_about_unused_settings
+from qforge.core.locking import locked
 from tests.sweep import stand_in
-from tests.sweep.stand_in import REFUSED, read
+from tests.sweep.stand_in import BROKEN, MISMATCH, REFUSED, read
 
 pytestmark = pytest.mark.usefixtures("no_worker")
 
@@ -100,7 +99,7 @@ def test_a_sweep_that_cannot_work_starts_no_trial(sweep, capsys, arguments, mess
 
 def test_a_missing_plug_in_names_its_extra():
     error = Exception("In 'sweep/size': Could not find 'hydra/sweeper/optuna'\n\nAvailable options...")
-    assert _in_plain_words(error).endswith("pip install 'qforge[optuna]'")
+    assert in_plain_words(error).endswith("pip install 'qforge[optuna]'")
 
 
 def test_objectives_are_unused_by_one_build(heard):
@@ -149,9 +148,28 @@ def test_a_sweep_has_one_folder_whatever_its_name_refers_to(sweep):
 
 
 def test_two_sweeps_cannot_share_a_folder(sweep, capsys):
-    Path("out").mkdir()
-    descriptor = os.open("out", os.O_RDONLY)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
-    assert sweep("seed=0") == 2
-    os.close(descriptor)
-    assert "Another run is writing to out" in capsys.readouterr().err
+    with locked(Path("out"), "sweep"):
+        assert sweep("seed=0") == 2
+    assert "another sweep is writing to out" in capsys.readouterr().err
+
+
+def test_a_broken_trial_is_scored_like_any_other(sweep, capsys):
+    assert sweep(*EVERY_POINT, f"seed={BROKEN}", "quant.weight_bits=4,8") == 3
+    assert optunas_results()["best_params"] == {"quant.weight_bits": 4}
+    assert sweep(f"seed=0,{BROKEN}") == 0
+    assert capsys.readouterr().err.endswith("1 of 2 trials are broken: 1.\n")
+    assert sweep(f"seed=0,{MISMATCH}") == 3  # the earlier trial's figures are not taken for its own
+    assert [trial["status"] for trial in read("trial")] == [0, 3]
+
+
+@pytest.mark.parametrize("name", ["multirun.yaml", "1/trial.json"])
+@pytest.mark.parametrize("was_ours", [False, True])
+def test_the_users_files_stop_a_sweep_before_its_first_trial(sweep, built, capsys, name, was_ours):
+    if was_ours:
+        assert sweep("seed=0,1") == 0
+        built.clear()
+    Path("out/1").mkdir(parents=True, exist_ok=True)
+    Path("out", name).write_text("mine")
+    assert sweep("seed=0,1") == 2
+    assert f"out/{name}" in capsys.readouterr().err
+    assert not built and Path("out", name).read_text() == "mine"

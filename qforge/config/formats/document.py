@@ -1,8 +1,8 @@
 """What every parser takes, returns or raises, and the limits that they share."""
 
-import json
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from qforge.config.tree import Place, spell
@@ -13,16 +13,16 @@ MAX_VALUES = 100_000
 TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep."
 
 
-def text_of(content: bytes) -> str:
-    """Comments come in GBK and the like, so an undecodable byte is an error only if it lands in a value."""
-    return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content), errors="replace"))
-
-
 def odd_space_hint(text: str) -> str:
     """Text copied from a web page has spaces that look like any other, but that YAML and TOML do not take."""
     odd = re.search("[\xa0\u3000]", text)
     line = odd and text.count("\n", 0, odd.start()) + 1
     return f" Line {line} has a no-break or full-width space; type it again." if line else ""
+
+
+def located(path: Path, line: int) -> str:
+    """How a message starts. Line 0 is one that is not known."""
+    return f"{path}:{line}: " if line else f"{path}: "
 
 
 class Malformed(Exception):

@@ -10,6 +10,7 @@ import numpy as np
 from qforge.core import events
 from qforge.core.errors import CheckFailed
 from qforge.core.files import file_stems
+from qforge.core.marks import mark, refuse_replacing
 from qforge.targets.ascend.operators.case import load_case
 from qforge.targets.ascend.operators.case_data import case_arrays
 from qforge.targets.ascend.operators.chips import DEFAULT_CHIP, chip_family
@@ -52,7 +53,10 @@ def debug_case(path: Path, options: DebugOptions | None = None) -> list[Comparis
         }
         files = _named([tensors[i].name for i in outputs], outputs.values(), "actual")
         files |= _named([tensors[i].name for i in generated], generated.values(), "generated")
+        refuse_replacing(options.output_dir / name for name in files)
         write_files(options.output_dir, files)
+        for name in files:
+            mark(options.output_dir / name)
     comparisons = []
     for index, actual in outputs.items():
         if (golden := arrays[index]) is None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from qforge.config.formats import lenient_json
-from qforge.config.formats.document import MAX_BYTES, Document, Malformed, text_of
+from qforge.config.formats.document import MAX_BYTES, Document, Malformed
 from qforge.config.tree import Place, spell
 from qforge.core import events
 from qforge.core.errors import UserError, did_you_mean
-from qforge.core.files import read_limited
+from qforge.core.files import read_limited, text_of
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def read_operator_file(path: Path) -> bytes:
 
 def parse_json(path: Path, content: bytes) -> Field:
     try:
-        document = lenient_json.parse(text_of(content))
+        document = lenient_json.parse(text_of(content, path))
     except Malformed as error:
         raise UserError(f"{path}:{error.line}: {error}") from None
     if document.data in (None, [], {}):
