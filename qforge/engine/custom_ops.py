@@ -11,15 +11,15 @@ import torch
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.fused_ops import define_fused_ops
 from qforge.core.graph import name_of, shape_of
+from qforge.core.inference import is_known, is_static
+from qforge.core.origins import describe
 from qforge.engine.ops import kernel_for, supported_ops
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel
 from qforge.frontend import canonicalize
 from qforge.frontend.calls import inline_calls
-from qforge.frontend.fused_ops import define_fused_ops
-from qforge.frontend.inference import is_known, is_static
 from qforge.frontend.loading import read_model
-from qforge.frontend.origins import describe
 from qforge.frontend.passes import as_configured, load_model, rewrite
 from qforge.frontend.structure import flatten
 from qforge.models.libraries import quiet_exporter

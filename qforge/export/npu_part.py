@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from qforge.core.editing import remove_dead_code
 from qforge.core.graph import name_of, on_cpu
-from qforge.export.builder import drop_unused_constants
 
 _HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -18,12 +18,9 @@ def npu_part(model: ir.Model, outputs: Sequence[str]) -> ir.Model:
     graph.outputs.clear()
     graph.outputs.extend(produced[name] for name in outputs)
     _drop_half_casts(graph)
-    for node in reversed(list(graph)):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
+    remove_dead_code(graph)
     for value in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(value)
-    drop_unused_constants(graph)
     for domain in set(graph.opset_imports) - {node.domain for node in graph}:
         del graph.opset_imports[domain]
     return part

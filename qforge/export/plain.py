@@ -2,25 +2,25 @@
 
 from functools import cache
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge.core.graph import DQ, FUSED_DOMAIN, OPSET, Q, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.editing import Editor, operand, remove_dead_code
+from qforge.core.graph import DQ, FUSED_DOMAIN, OPSET, Q, attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import WINDOWED
-from qforge.export.builder import GraphBuilder, drop_unused_constants
 
 _IR_VERSION = 10  # the first with 4-bit types, and the newest that Pulsar2 is known to write
 
 
 def make_plain(model: ir.Model) -> None:
     """Inlines the fused ops and writes out every attribute, in place."""
-    build = GraphBuilder(model.graph)
+    edit = Editor(model)
     for node in list(model.graph):
-        build.move_before(node)
         if node.domain == FUSED_DOMAIN and node.op_type == "FullyConnected":
-            _expand_fully_connected(build, node)
+            edit.at(node).replace(_expand_fully_connected(node, edit))
         elif node.domain == FUSED_DOMAIN:
-            _inline(build, node, model.functions[node.op_identifier()])
+            edit.at(node).replace(_inline(node, edit, model.functions[node.op_identifier()]))
     for node in model.graph:
         node.attributes.update({a.name: a for a in omitted_attributes(node)})
         # Exporters leave stack traces here, with the paths of the user's machine.
@@ -30,7 +30,7 @@ def make_plain(model: ir.Model) -> None:
     for identifier in [key for key in model.functions if key[0] == FUSED_DOMAIN]:
         del model.functions[identifier]
     model.opset_imports.pop(FUSED_DOMAIN, None)
-    drop_unused_constants(model.graph)
+    remove_dead_code(model.graph)
     model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, "qforge", None
 
 
@@ -68,26 +68,18 @@ def _defaults_by_rank(node: ir.Node) -> dict[str, list[int]]:
     return defaults
 
 
-def _expand_fully_connected(build: GraphBuilder, node: ir.Node) -> None:
+def _expand_fully_connected(node: ir.Node, edit: Editor) -> ir.Value:
     """The two forms that PyTorch gives a Linear. Pulsar2 fails on a MatMul that reads a DQ directly."""
-    source, weight, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
-    name, output = name_of(node), node.outputs[0]
+    source, weight, bias = node.inputs[0], operand(node, 1), input_at(node, 2)
     if len(shape_of(source)) == 2:
-        operands = [source, weight] if bias is None else [source, weight, bias]
-        build.replace(node, build.add("Gemm", operands, name_of(output), transB=1))
-        return
-    if (values := constant_of(weight)) is not None:
-        columns = build.constant(f"{name_of(weight)}_transposed", values.T)
-    else:
-        shape = shape_of(weight)[::-1]
-        columns = build.add("Transpose", [weight], f"{name}_columns", output.dtype, shape, perm=[1, 0])
-    result = product = build.add("MatMul", [source, columns], f"{name}_product", output.dtype, output.shape)
-    if bias is not None:
-        result = build.add("Add", [product, bias], f"{name}_biased")
-    build.replace(node, result, heir=product.producer())
+        return edit.op("Gemm", source, weight, bias, transB=1)
+    values = constant_of(weight)
+    columns = edit.transpose(weight, [1, 0]) if values is None else values.T
+    product = edit.op("MatMul", source, columns, like=node)
+    return product if bias is None else edit.op("Add", product, bias)
 
 
-def _inline(build: GraphBuilder, call: ir.Node, function: ir.Function) -> None:
+def _inline(call: ir.Node, edit: Editor, function: ir.Function) -> ir.Value | None:
     values = {formal: input_at(call, index) for index, formal in enumerate(function.inputs)}
     given = {**function.attributes, **call.attributes}
     for node in function:
@@ -95,14 +87,11 @@ def _inline(build: GraphBuilder, call: ir.Node, function: ir.Function) -> None:
             name: (given[found.ref_attr_name] if found.ref_attr_name else found).value
             for name, found in node.attributes.items()
         }
-        name = f"{name_of(call)}_{node.outputs[0].name}"
         if node.op_type == "Constant":
             ((kind, data),) = attributes.items()
-            dtype = None if kind == "value" else ir.DataType.FLOAT if "float" in kind else ir.DataType.INT64
-            values[node.outputs[0]] = build.constant(name, ir.tensor(data, dtype).numpy())
+            values[node.outputs[0]] = edit.constant(np.array(data, "float32" if "float" in kind else "int64"))
         else:
-            inputs = [None if value is None else values[value] for value in node.inputs]
-            values[node.outputs[0]] = build.add(node.op_type, inputs, name, **attributes)
-    result = values[function.outputs[0]]
-    assert result is not None
-    build.replace(call, result)
+            values[node.outputs[0]] = edit.op(
+                node.op_type, *(values[x] for x in node.inputs if x), **attributes
+            )
+    return values[function.outputs[0]]

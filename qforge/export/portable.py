@@ -9,11 +9,10 @@ operand through a *fence*: a Sum of that one tensor, which computes nothing and 
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_by, remove_dead_code
 from qforge.core.graph import DQ, Q, attribute, constant_of, input_at, name_of
 from qforge.core.op_traits import CLAMPS, PRODUCTS
 from qforge.core.plan import QuantPlan
-from qforge.export.builder import GraphBuilder, drop_unused_constants
-from qforge.frontend.rewriting import made_by
 
 _Type = ir.DataType
 _FOUR_BITS = (_Type.UINT4, _Type.INT4)
@@ -22,18 +21,17 @@ _FOUR_BITS = (_Type.UINT4, _Type.INT4)
 def portable(qdq: ir.Model, plan: QuantPlan) -> ir.Model:
     """A new model that computes exactly what `qdq` does, which `to_qdq` made of `plan`."""
     model = qdq.clone()
-    build = GraphBuilder(model.graph)
+    edit = Editor(model)
     for node in list(model.graph):
-        build.move_before(node)
+        edit.at(node)
         if name_of(node) in plan.weights:
-            _store_unsigned(build, node)
+            _store_unsigned(node, edit)
         if node.op_type == "AveragePool" and set(attribute(node, "dilations", [])) == {1}:
             del node.attributes["dilations"]
         for index, value in enumerate(node.inputs):
             if value is not None and _needs_fence(node, index, plan):
-                fence = build.add("Sum", [value], f"{name_of(value)}_fence", value.dtype, value.shape)
-                node.replace_input_with(index, fence)
-    drop_unused_constants(model.graph)
+                node.replace_input_with(index, edit.op("Sum", value, name=f"{value.name}_fence"))
+    remove_dead_code(model.graph)
     return model
 
 
@@ -48,14 +46,14 @@ def _code_type(node: ir.Node, index: int) -> ir.DataType | None:
     return None if dequantizer is None or (codes := dequantizer.inputs[0]) is None else codes.dtype
 
 
-def _store_unsigned(build: GraphBuilder, layer: ir.Node) -> None:
+def _store_unsigned(layer: ir.Node, edit: Editor) -> None:
     """Without VNNI, x86 sums pairs of uint8 × int8 products in 16 bits, which saturate."""
     if (dequantizer := _dequantizer(layer, 1)) is None or _code_type(layer, 1) != _Type.INT8:
         return
     for index in (0, 2):
         signed = dequantizer.inputs[index]
         shifted = np.asarray(np.asarray(constant_of(signed)).view(np.uint8) ^ np.uint8(128))
-        dequantizer.replace_input_with(index, build.constant(f"{name_of(signed)}_unsigned", shifted))
+        dequantizer.replace_input_with(index, edit.constant(shifted, name=f"{name_of(signed)}_unsigned"))
 
 
 def _needs_fence(node: ir.Node, index: int, plan: QuantPlan) -> bool:

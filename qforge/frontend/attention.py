@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_by
 from qforge.core.graph import constant_of, name_of, shape_of
-from qforge.frontend.rewriting import RESHAPES, Edit, Replacement, apply_rules, made_by, rule
+from qforge.core.op_traits import RESHAPES
+from qforge.core.rewriting import Replacement, apply_rules, rule
 
 MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
@@ -67,7 +69,7 @@ def make_masks_finite(model: ir.Model) -> None:
 
 
 @rule("Where")
-def remove_nan_guard(node: ir.Node, edit: Edit) -> Replacement:
+def remove_nan_guard(node: ir.Node, edit: Editor) -> Replacement:
     """Where(test, 0, p), which zeroes the rows that were masked with -inf throughout.
 
     Torch tests for NaN in p; the standard's Attention, for a row maximum of -inf.
@@ -83,7 +85,7 @@ def remove_nan_guard(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*_MASK_PATH)
-def limit_mask_sentinel(node: ir.Node, edit: Edit) -> Replacement:
+def limit_mask_sentinel(node: ir.Node, edit: Editor) -> Replacement:
     """A copy of the constant, since the same lowest float may also be, say, a Clip's bound."""
     inputs = list(node.inputs)
     for index, value in enumerate(node.inputs):

@@ -10,10 +10,10 @@ from collections import defaultdict
 import onnx
 import onnx_ir as ir
 
+from qforge.core.editing import remove_dead_code
 from qforge.core.graph import move_to_cpu, name_of, on_cpu
-from qforge.frontend.naming import Namespace, all_nodes, all_values
-from qforge.frontend.origins import record_origins
-from qforge.frontend.rewriting import remove_dead_code
+from qforge.core.naming import Namespace, all_nodes, all_values
+from qforge.core.origins import record_origins
 
 _CALLER = "qforge.call"  # on every node of the body: the call's name
 _PORT = "qforge.call.port"  # on a fence: "input 0", "output 1"

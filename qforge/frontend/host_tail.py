@@ -7,8 +7,8 @@ import onnx_ir as ir
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import move_to_cpu, name_of, on_cpu
-from qforge.frontend.inference import is_known, is_static, subgraphs_of, values_read
-from qforge.frontend.origins import describe
+from qforge.core.inference import is_known, is_static, subgraphs_of, values_read
+from qforge.core.origins import describe
 
 
 def split_off_host_tail(graph: ir.Graph) -> None:

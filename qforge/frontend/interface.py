@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from qforge.core.editing import remove_dead_code
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import name_of
-from qforge.frontend.inference import forget_shapes, is_known
-from qforge.frontend.origins import original_names
-from qforge.frontend.rewriting import remove_dead_code
+from qforge.core.inference import forget_shapes, is_known
+from qforge.core.origins import original_names
 
 
 def fix_input_shapes(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:

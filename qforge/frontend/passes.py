@@ -8,18 +8,19 @@ from qforge import reuse
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
+from qforge.core.editing import remove_dead_code
 from qforge.core.errors import UserError
+from qforge.core.fused_ops import define_fused_ops
+from qforge.core.inference import forget_shapes
 from qforge.core.memory import refuse_oversized
+from qforge.core.rewriting import apply_rules
 from qforge.frontend import verification
 from qforge.frontend.attention import make_masks_finite
-from qforge.frontend.fused_ops import define_fused_ops
 from qforge.frontend.host_tail import split_off_host_tail
-from qforge.frontend.inference import forget_shapes
 from qforge.frontend.interface import cut_at, fix_input_shapes, prepare_cut
 from qforge.frontend.loading import load_tensors, read_model
 from qforge.frontend.precision import compute_in_fp32
 from qforge.frontend.processors import patch_nodes, replace_constants
-from qforge.frontend.rewriting import apply_rules, remove_dead_code
 from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
 from qforge.frontend.rules.older_opsets import upgrade_opset
 from qforge.frontend.storage import (

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import made_by
 from qforge.core.graph import attribute, name_of
-from qforge.frontend.inference import is_known
-from qforge.frontend.naming import Namespace, all_nodes, all_values
-from qforge.frontend.rewriting import made_by
+from qforge.core.inference import is_known
+from qforge.core.naming import Namespace, all_nodes, all_values
 
 _FP32 = ir.DataType.FLOAT
 _OTHER_FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)

@@ -11,13 +11,13 @@ from onnx.defs import OpSchema
 
 from qforge.config.schema import ConstProcessor, OpProcessor
 from qforge.core import events
+from qforge.core.editing import made_by, new_constant, remove_dead_code
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import input_at, name_of, shape_of
+from qforge.core.inference import is_static, schema_of
+from qforge.core.naming import Namespace, all_values
 from qforge.core.op_traits import RESHAPES
-from qforge.frontend.inference import is_static, schema_of
-from qforge.frontend.naming import Namespace, all_values
-from qforge.frontend.origins import describe, original_names, record_origins
-from qforge.frontend.rewriting import made_by, new_constant, remove_dead_code
+from qforge.core.origins import describe, original_names, record_origins
 from qforge.frontend.structure import opset_of
 
 

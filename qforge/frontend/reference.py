@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as _errors
 
 from qforge.core.graph import Sample
-from qforge.frontend.inference import IR_VERSION
+from qforge.core.inference import IR_VERSION
 from qforge.frontend.loading import read_model
 from qforge.frontend.storage import split_off_weights
 

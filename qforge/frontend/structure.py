@@ -6,10 +6,10 @@ from onnx_ir.passes.common import InlinePass
 
 from qforge.core.errors import UserError
 from qforge.core.graph import FUSED_DOMAIN
-from qforge.frontend.inference import IR_VERSION, values_read
+from qforge.core.inference import IR_VERSION, values_read
+from qforge.core.naming import all_nodes, make_names_unique
+from qforge.core.origins import describe
 from qforge.frontend.loading import load_tensors
-from qforge.frontend.naming import all_nodes, make_names_unique
-from qforge.frontend.origins import describe
 
 _OLDEST_OPSET = 7  # older ones broadcast differently; ONNX's own converter brings them this far
 

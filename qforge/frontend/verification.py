@@ -7,10 +7,10 @@ import onnx_ir as ir
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.graph import Sample, attribute, constant_of, input_specs, name_of
-from qforge.frontend.inference import is_known, schema_of, subgraphs_of, values_read
+from qforge.core.inference import is_known, schema_of, subgraphs_of, values_read
+from qforge.core.naming import all_values
+from qforge.core.origins import describe, original_names
 from qforge.frontend.interface import tensors_by_name
-from qforge.frontend.naming import all_values
-from qforge.frontend.origins import describe, original_names
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
 from qforge.frontend.storage import split_off_weights
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.limits import Limit
 from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.lowering.fixed_point import Result, in_half, real
 from qforge.lowering.primitives import Shape, Value
@@ -90,11 +91,10 @@ class Site:
 
 Lower = Callable[[Site], Result | Sequence[Result]]
 """Gives each output's elements in order. The caller reshapes them, and rounds them to the output's grid."""
-Limit = Callable[[ir.Node], str | None]
 
 
 @dataclass(frozen=True)
-class Rule:
+class Lowering:
     lower: Lower
     method: Method
     remark: str
@@ -105,7 +105,7 @@ class Rule:
     limit: Limit | None
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Lowering] = {}
 
 
 def rule(
@@ -120,7 +120,9 @@ def rule(
     """Registers a function as the lowering of the space-separated `op_types`."""
 
     def register(lower: Lower) -> Lower:
-        RULES.update(dict.fromkeys(op_types.split(), Rule(lower, method, remark, constants, outputs, limit)))
+        RULES.update(
+            dict.fromkeys(op_types.split(), Lowering(lower, method, remark, constants, outputs, limit))
+        )
         return lower
 
     return register
@@ -142,7 +144,7 @@ def why_unsupported(node: ir.Node) -> str | None:
             return f"{value.name!r} has the type {value.dtype}, which is not supported"
         if value.shape is None or not value.shape.is_static():
             return f"the shape of {value.name!r} depends on the data"
-    return found.limit(node) if found.limit else None
+    return found.limit.text if found.limit and found.limit.broken_by(node) else None
 
 
 def lowering_methods() -> dict[str, str]:

@@ -14,6 +14,7 @@ from qforge.core.errors import explaining_lack_of_memory
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
+from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
 from qforge.lowering.compiler import compile_model
@@ -89,7 +90,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
     with clock("export"):
         QuantizedModel(original.model, network.model, plan).save(stage)
         qdq = to_qdq(network.model, plan)
-        save_model(qdq, stage / QDQ_FILE)
+        save_model(portable(qdq, plan), stage / QDQ_FILE)
     with clock("hand-off"):
         samples = data.few or [placeholder(network.model)]
         target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage)

@@ -13,17 +13,17 @@ import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
+from qforge.core.editing import Editor, made_by, remove_dead_code
 from qforge.core.errors import UserError
+from qforge.core.fused_ops import define_fused_ops
 from qforge.core.graph import DQ, Q, name_of, npu_nodes
 from qforge.core.op_traits import ABSORBS_CLAMP, MOVES_DATA
 from qforge.core.operands import data_inputs, is_float
+from qforge.core.origins import describe
 from qforge.core.plan import Edge, Grid, LayerWeights, QuantPlan
+from qforge.core.rewriting import apply_rules
 from qforge.frontend import canonicalize
-from qforge.frontend.fused_ops import define_fused_ops
 from qforge.frontend.loading import read_model
-from qforge.frontend.naming import Namespace, all_nodes, all_values
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import apply_rules, made_by, new_constant, remove_dead_code
 from qforge.frontend.rules import activations, no_ops, normalization
 from qforge.frontend.rules.older_opsets import upgrade_opset
 from qforge.frontend.structure import flatten
@@ -94,7 +94,7 @@ class _PairImporter:
         self.graph = model.graph
         self.tensors: dict[ir.Value, Grid] = {}
         self.edges: dict[Edge, Grid] = {}
-        self._node_names, self._value_names = Namespace(all_nodes(model)), Namespace(all_values(model))
+        self._edit = Editor(model)
 
     def run(self) -> None:
         dequantizers = [node for node in npu_nodes(self.graph) if node.op_type == DQ]
@@ -154,19 +154,9 @@ class _PairImporter:
         if layer is None or grid.zero_point != grid.dtype.qmin:
             return
         ends_at_six = abs(grid.scale * (grid.dtype.qmax - grid.zero_point) - 6) < grid.scale / 4
-        op_type, name = "Clip" if ends_at_six else "Relu", name_of(value)
-        bounds = [
-            new_constant(self._value_names.fresh(f"{name}/bound"), np.array(bound, np.float32))
-            for bound in ((0, 6) if ends_at_six else ())
-        ]
-        for bound in bounds:
-            self.graph.register_initializer(bound)
-        result = ir.Value(name=name, type=value.type, shape=value.shape)
-        value.name = self._value_names.fresh(f"{name}/unclamped")
-        value.replace_all_uses_with(result, replace_graph_outputs=True)
-        clamp = ir.node(op_type, [value, *bounds], outputs=[result])
-        clamp.name = self._node_names.fresh(f"{layer.name}/{op_type}")
-        self.graph.insert_after(layer, clamp)
+        edit = self._edit.at(layer, after=True)
+        result = edit.op("Clip", value, 0, 6) if ends_at_six else edit.op("Relu", value)
+        edit.interpose(value, result, f"{value.name}/unclamped")
         self.tensors[result] = self.tensors.pop(value)
 
 

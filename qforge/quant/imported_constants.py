@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_by, remove_dead_code
 from qforge.core.errors import UserError
 from qforge.core.graph import (
     DQ,
@@ -20,10 +21,8 @@ from qforge.core.graph import (
 )
 from qforge.core.op_traits import CONVOLUTIONS, RESHAPES
 from qforge.core.operands import data_inputs, sole_reader
+from qforge.core.origins import describe, record_origins
 from qforge.core.plan import Edge, Grid, IntType, LayerWeights
-from qforge.frontend.naming import Namespace, all_values
-from qforge.frontend.origins import describe, record_origins
-from qforge.frontend.rewriting import made_by, new_constant, remove_dead_code
 
 
 def parameters_of(node: ir.Node) -> tuple[IntType, np.ndarray, np.ndarray]:
@@ -102,7 +101,7 @@ class ConstantImporter:
         self.graph = model.graph
         self.weights: dict[str, LayerWeights] = {}
         self.edges: dict[Edge, Grid] = {}
-        self._names = Namespace(all_values(model))
+        self._edit = Editor(model)
 
     def run(self) -> None:
         for node in npu_nodes(self.graph):
@@ -163,22 +162,21 @@ class ConstantImporter:
         layer = LayerWeights(dtype, codes, scale, zero_point.astype(dtype.storage), axis, bias, integer_bias)
         self.weights[name_of(node)] = layer
         node.resize_inputs(3)
-        node.replace_input_with(1, self._constant(f"{node.name}/weight", layer.dequantize()))
-        node.replace_input_with(2, self._constant(f"{node.name}/bias", bias))
+        node.replace_input_with(
+            1, self._edit.at(node).constant(layer.dequantize(), name=f"{node.name}/weight")
+        )
+        node.replace_input_with(2, self._edit.constant(bias, name=f"{node.name}/bias"))
 
     def _operands(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if (found := _stored(value)) is None:
                 continue
-            node.replace_input_with(index, self._constant(f"{name_of(value)}/float", found.values))
+            node.replace_input_with(
+                index, self._edit.at(node).constant(found.values, name=f"{name_of(value)}/float")
+            )
             if found.per_tensor and found.dtype.bits <= 16 and index in data_inputs(node):
                 grid = Grid(found.dtype, float(found.scale.flat[0]), int(found.zero_point.flat[0]))
                 self.edges[Edge(name_of(node), index)] = grid
-
-    def _constant(self, name: str, data: np.ndarray) -> ir.Value:
-        value = new_constant(self._names.fresh(name), data)
-        self.graph.register_initializer(value)
-        return value
 
 
 def _values(value: ir.Value | None) -> np.ndarray | None:

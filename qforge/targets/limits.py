@@ -1,31 +1,13 @@
-"""Named limits of a chip. The check, its message and the manual all come from one `Limit`."""
+"""Finding the nodes that break a limit, and naming them in a message."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
 from qforge.core.graph import name_of, npu_nodes, shape_of
+from qforge.core.limits import Limit
 
 _MOST_NAMES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Limit:
-    name: str
-    text: str
-    """What the chip requires, as a clause."""
-    holds: Callable[[ir.Node], bool]
-    op_types: tuple[str, ...] = ()
-    """The ops that it concerns; empty for all."""
-    fatal: bool = True
-    """Whether a node that breaks it is known to fail. If not, it is built with a warning."""
-
-    def broken_by(self, node: ir.Node) -> bool:
-        return (not self.op_types or node.op_type in self.op_types) and not self.holds(node)
-
-    def __str__(self) -> str:
-        return f"{self.text} [{self.name}]"
 
 
 def longest_axis(length: int) -> Limit:

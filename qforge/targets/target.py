@@ -10,10 +10,11 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
+from qforge.core.limits import Limit
 from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.lowering.hardware import NOMINAL, Hardware
-from qforge.targets.limits import Limit, describe, offenders
+from qforge.targets.limits import describe, offenders
 from qforge.targets.rewrites import rewrite
 
 
@@ -43,7 +44,7 @@ class Target:
         """
         if offenders(model.graph, self.limits):
             model = model.clone()
-            rewrite(model.graph, self.limits)
+            rewrite(model, self.limits)
             self._move_tails_to_cpu(model.graph)
         doubtful = [limit for limit in self.limits if not limit.fatal]
         for limit, nodes in offenders(model.graph, doubtful).items():

@@ -6,8 +6,8 @@ import pytest
 from qforge.config.schema import ModelType
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.graph import input_specs, npu_outputs, on_cpu, shape_of
+from qforge.core.rewriting import rule
 from qforge.frontend import canonicalize, passes
-from qforge.frontend.rewriting import rule
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed, run
 
 

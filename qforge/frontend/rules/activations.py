@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_by
 from qforge.core.graph import attribute, constant_of, shape_of
-from qforge.frontend.rewriting import Edit, Replacement, made_by, rule
+from qforge.core.rewriting import Replacement, rule
 
 _LARGEST_SUBGRAPH = 12
 _TOLERANCE = 5e-4  # of max(|y|, 1): allows for constants rounded to FP16
@@ -61,7 +62,7 @@ _CURVES: list[tuple[str, dict[str, Any], np.ndarray]] = [
 
 
 @rule("Mul", "Div", "Add")
-def fuse_activation(node: ir.Node, edit: Edit) -> Replacement:
+def fuse_activation(node: ir.Node, edit: Editor) -> Replacement:
     """Only the inner tensors must have no other reader; the input and the result may have many."""
     if node.outputs[0].dtype != ir.DataType.FLOAT or not _is_element_wise(node):
         return None

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, is_read, made_only_for_reader
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
 from qforge.core.op_traits import ARITHMETIC, CONVOLUTIONS, LAYERS
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 from qforge.frontend.attention import is_mask_of
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
 
 _CHANNEL_AXIS = {
     "Conv": 1,
@@ -78,7 +79,7 @@ class _Affine:
 
 
 @rule("BatchNormalization")
-def expand_batch_normalization(node: ir.Node, edit: Edit) -> Replacement:
+def expand_batch_normalization(node: ir.Node, edit: Editor) -> Replacement:
     """Into Mul and Add, which the folding rules then treat like any others."""
     if attribute(node, "training_mode", 0) or any(map(is_read, node.outputs[1:])):
         raise UserError(f"Node {describe(node)} is in training mode. Export the model in eval mode.")
@@ -96,7 +97,7 @@ def expand_batch_normalization(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*ARITHMETIC)
-def fold_into_layer_before(node: ir.Node, edit: Edit) -> Replacement:
+def fold_into_layer_before(node: ir.Node, edit: Editor) -> Replacement:
     step = _Affine.of(node)
     layer = step and made_only_for_reader(step.x, *_CHANNEL_AXIS)
     if not step or not layer or len(layer.outputs) > 1:
@@ -120,7 +121,7 @@ def fold_into_layer_before(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*LAYERS)
-def fold_into_layer_after(layer: ir.Node, edit: Edit) -> Replacement:
+def fold_into_layer_after(layer: ir.Node, edit: Editor) -> Replacement:
     step = _Affine.feeding(layer.inputs[0])
     vectors = step and step.per_channel(_CHANNEL_AXIS[layer.op_type])
     weight, bias = layer.inputs[1], input_at(layer, 2)
@@ -139,7 +140,7 @@ def fold_into_layer_after(layer: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*CONVOLUTIONS)
-def fold_scale_past_shift(layer: ir.Node, edit: Edit) -> Replacement:
+def fold_scale_past_shift(layer: ir.Node, edit: Editor) -> Replacement:
     """Padding is not shifted, so the shift of a * x + b must stay; but as x + b / a, it lets a through."""
     second = _Affine.feeding(layer.inputs[0])
     first = second and _Affine.feeding(second.x)
@@ -158,7 +159,7 @@ def fold_scale_past_shift(layer: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*ARITHMETIC)
-def merge_affine_chain(node: ir.Node, edit: Edit) -> Replacement:
+def merge_affine_chain(node: ir.Node, edit: Editor) -> Replacement:
     """Any run of scales and shifts is one Mul and one Add."""
     chain, length = _Affine.of(node), 1
     if chain is None:

@@ -7,13 +7,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from qforge.core.editing import Editor
 from qforge.core.errors import UserError
 from qforge.core.graph import OPSET, attribute, constant_of, name_of, shape_of
+from qforge.core.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
 from qforge.core.op_traits import RESHAPES
-from qforge.frontend.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
-from qforge.frontend.origins import describe
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 from qforge.frontend.reference import RUNTIME_ERRORS, start_session
-from qforge.frontend.rewriting import Edit, Replacement, rule
 
 _LARGEST_GROWTH = 2**28  # elements that a constant may have beyond those of its ingredients
 _NEVER_FOLDED = ("Bernoulli", "Multinomial", "Random", "Dropout", "QuantizeLinear", "DequantizeLinear")
@@ -44,7 +45,7 @@ _IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
 
 
 @rule("Constant", any_shape=True)
-def lift_constant(node: ir.Node, edit: Edit) -> Replacement:
+def lift_constant(node: ir.Node, edit: Editor) -> Replacement:
     if "sparse_value" in node.attributes:
         return None
     tensor = ir.convenience.get_const_tensor(node.outputs[0])
@@ -52,7 +53,7 @@ def lift_constant(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Shape", "Size", any_shape=True)
-def fold_shape(node: ir.Node, edit: Edit) -> Replacement:
+def fold_shape(node: ir.Node, edit: Editor) -> Replacement:
     x = node.inputs[0]
     if x is None or not is_static(x):
         return None
@@ -61,7 +62,7 @@ def fold_shape(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(any_shape=True)
-def fold_constant_node(node: ir.Node, edit: Edit) -> Replacement:
+def fold_constant_node(node: ir.Node, edit: Editor) -> Replacement:
     if not _is_foldable(node):
         return None
     if node.op_type == "Identity":  # the very same tensor, so that a shared weight stays shared

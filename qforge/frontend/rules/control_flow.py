@@ -5,13 +5,14 @@ from itertools import pairwise
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, integers, made_by
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
-from qforge.frontend.inference import is_static
-from qforge.frontend.rewriting import Edit, Replacement, integers, made_by, rule
+from qforge.core.inference import is_static
+from qforge.core.rewriting import Replacement, rule
 
 
 @rule("If", any_shape=True)
-def inline_taken_branch(node: ir.Node, edit: Edit) -> Replacement:
+def inline_taken_branch(node: ir.Node, edit: Editor) -> Replacement:
     condition = constant_of(node.inputs[0])
     if condition is None:
         return None
@@ -19,7 +20,7 @@ def inline_taken_branch(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("SequenceAt", any_shape=True)
-def pick_from_sequence(node: ir.Node, edit: Edit) -> Replacement:
+def pick_from_sequence(node: ir.Node, edit: Editor) -> Replacement:
     """Torch exports `split`, `chunk` and `unbind` as SplitToSequence and SequenceAt."""
     sequence, position = node.inputs[0], constant_of(node.inputs[1])
     if position is None:
@@ -39,7 +40,7 @@ def pick_from_sequence(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("ConcatFromSequence", any_shape=True)
-def concatenate_sequence(node: ir.Node, edit: Edit) -> Replacement:
+def concatenate_sequence(node: ir.Node, edit: Editor) -> Replacement:
     items, axis = _items_of(node.inputs[0]), attribute(node, "axis")
     if not items:
         return None

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, integers
 from qforge.core.graph import attribute, shape_of
-from qforge.frontend.rewriting import Edit, Replacement, integers, rule
+from qforge.core.rewriting import Replacement, rule
 
 _BROADCAST_LABELS = "9876543210"  # stand for the axes of an ellipsis, aligned at the right
 
@@ -19,12 +20,12 @@ class _Term:
     def sizes(self, labels: list[str]) -> list[int]:
         return [shape_of(self.value)[self.labels.index(label)] for label in labels]
 
-    def arranged(self, labels: list[str], edit: Edit) -> ir.Value:
+    def arranged(self, labels: list[str], edit: Editor) -> ir.Value:
         return edit.transpose(self.value, [self.labels.index(label) for label in labels])
 
 
 @rule("Einsum")
-def expand_einsum(node: ir.Node, edit: Edit) -> Replacement:
+def expand_einsum(node: ir.Node, edit: Editor) -> Replacement:
     """All but diagonals (a label twice in one operand) and sums over an axis that is broadcast."""
     terms, result = _parse(node)
     summed = {
@@ -54,7 +55,7 @@ def _parse(node: ir.Node) -> tuple[list[_Term], list[str]]:
     return terms, list(result.replace("...", broadcast))
 
 
-def _sum_unless(term: _Term, needed: list[str], edit: Edit) -> _Term:
+def _sum_unless(term: _Term, needed: list[str], edit: Editor) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
     if not axes:
         return term
@@ -62,7 +63,7 @@ def _sum_unless(term: _Term, needed: list[str], edit: Edit) -> _Term:
     return _Term(total, [label for label in term.labels if label in needed])
 
 
-def _contract(a: _Term, b: _Term, needed: list[str], edit: Edit) -> _Term:
+def _contract(a: _Term, b: _Term, needed: list[str], edit: Editor) -> _Term:
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label in b.labels and label not in needed]
     rows = [label for label in a.labels if label not in b.labels]

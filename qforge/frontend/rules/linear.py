@@ -3,15 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import CONVOLUTIONS
-from qforge.frontend.rewriting import Edit, Replacement, rule
+from qforge.core.rewriting import Replacement, rule
 
 _AS_ROWS = "qforge.as_rows"
 
 
 @rule("Gemm")
-def expand_gemm(node: ir.Node, edit: Edit) -> Replacement:
+def expand_gemm(node: ir.Node, edit: Editor) -> Replacement:
     a, b, c = node.inputs[0], node.inputs[1], input_at(node, 2)
     assert a is not None and b is not None
     alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
@@ -32,7 +33,7 @@ def expand_gemm(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("MatMul")
-def map_constant_matmul(node: ir.Node, edit: Edit) -> Replacement:
+def map_constant_matmul(node: ir.Node, edit: Editor) -> Replacement:
     a, b = node.inputs
     assert a is not None and b is not None
     if _is_weight(b):
@@ -46,7 +47,7 @@ def map_constant_matmul(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*CONVOLUTIONS)
-def separate_computed_bias(node: ir.Node, edit: Edit) -> Replacement:
+def separate_computed_bias(node: ir.Node, edit: Editor) -> Replacement:
     x, weight, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
     if bias is None or constant_of(bias) is not None or constant_of(weight) is None:
         return None
@@ -60,7 +61,7 @@ def _is_weight(value: ir.Value) -> bool:
     return data is not None and data.dtype == np.float32 and data.size > 0 and set(data.shape[:-2]) <= {1}
 
 
-def _as_rows(weight: ir.Value, edit: Edit) -> ir.Value:
+def _as_rows(weight: ir.Value, edit: Editor) -> ir.Value:
     """[in, out] as [out, in]; made once, however many layers share it."""
     rows = weight.meta.get(_AS_ROWS)
     if rows is None or not rows.is_initializer():
@@ -71,7 +72,7 @@ def _as_rows(weight: ir.Value, edit: Edit) -> ir.Value:
     return rows
 
 
-def _as_bias(c: ir.Value | None, beta: float, width: int, edit: Edit) -> ir.Value | None:
+def _as_bias(c: ir.Value | None, beta: float, width: int, edit: Editor) -> ir.Value | None:
     """None unless C is a constant that is the same for every row."""
     data = constant_of(c)
     if data is None or (data.ndim == 2 and data.shape[0] != 1):
@@ -81,7 +82,7 @@ def _as_bias(c: ir.Value | None, beta: float, width: int, edit: Edit) -> ir.Valu
     return edit.constant(np.broadcast_to(data.ravel(), width) * np.float32(beta), like=c)
 
 
-def _scaled(x: ir.Value, factor: float, edit: Edit, like: ir.Value | None = None) -> ir.Value:
+def _scaled(x: ir.Value, factor: float, edit: Editor, like: ir.Value | None = None) -> ir.Value:
     if factor == 1:
         return x
     data = constant_of(x)

@@ -8,15 +8,16 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
+from qforge.core.editing import Editor
 from qforge.core.errors import UserError
 from qforge.core.graph import OPSET, attribute, shape_of
-from qforge.frontend.inference import newest_schema_of, schema_of, type_proto
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, rule
+from qforge.core.inference import newest_schema_of, schema_of, type_proto
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 
 
 @rule("Swish", any_shape=True)
-def expand_swish(node: ir.Node, edit: Edit) -> Replacement:
+def expand_swish(node: ir.Node, edit: Editor) -> Replacement:
     x, alpha = node.inputs[0], attribute(node, "alpha", 1.0)
     if alpha == 1:
         return edit.op("Silu", x)
@@ -24,7 +25,7 @@ def expand_swish(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("RMSNormalization")
-def map_rms_normalization(node: ir.Node, edit: Edit) -> Replacement:
+def map_rms_normalization(node: ir.Node, edit: Editor) -> Replacement:
     if node.domain != "":
         return None
     x, scale = node.inputs
@@ -40,7 +41,7 @@ def map_rms_normalization(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Log1p", "Expm1", any_shape=True)
-def expand_shifted_log_or_exp(node: ir.Node, edit: Edit) -> Replacement:
+def expand_shifted_log_or_exp(node: ir.Node, edit: Editor) -> Replacement:
     x, one = node.inputs[0], np.array(1, np.float32)
     if node.op_type == "Log1p":
         return edit.op("Log", edit.op("Add", x, one))
@@ -48,7 +49,7 @@ def expand_shifted_log_or_exp(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("GatherND", "ScatterND", any_shape=True)
-def widen_indices(node: ir.Node, edit: Edit) -> Replacement:
+def widen_indices(node: ir.Node, edit: Editor) -> Replacement:
     data, indices, *updates = node.inputs
     if indices is None or indices.dtype != ir.DataType.INT32 or attribute(node, "reduction") == "mean":
         return None
@@ -56,7 +57,7 @@ def widen_indices(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(any_shape=True)
-def lower_to_our_opset(node: ir.Node, edit: Edit) -> Replacement:
+def lower_to_our_opset(node: ir.Node, edit: Editor) -> Replacement:
     """Drops new attributes left at their defaults; else inlines the op's definition in the standard."""
     if (node.version or OPSET) <= OPSET:
         return None
@@ -122,7 +123,7 @@ def _definition(node: ir.Node, schema: Any) -> onnx.FunctionProto | None:
     return onnx.FunctionProto.FromString(body) if body else None
 
 
-def _inline(function: onnx.FunctionProto, call: ir.Node, schema: OpSchema, edit: Edit) -> Replacement:
+def _inline(function: onnx.FunctionProto, call: ir.Node, schema: OpSchema, edit: Editor) -> Replacement:
     values = dict(zip(function.input, call.inputs, strict=False))
     if any(found.type == found.GRAPH for step in function.node for found in step.attribute):
         return None

@@ -2,35 +2,30 @@
 
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, can_become_output, made_only_for_reader
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import COMMUTATIVE, RESHAPES
-from qforge.frontend.rewriting import (
-    Edit,
-    Replacement,
-    can_become_output,
-    made_only_for_reader,
-    rule,
-)
+from qforge.core.rewriting import Replacement, rule
 
 _RESHAPING = RESHAPES - {"Identity"}  # which has a rule of its own
 _NEUTRAL_OPERANDS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
 
 
 @rule("Identity", "Sum", any_shape=True)
-def remove_identity(node: ir.Node, edit: Edit) -> Replacement:
+def remove_identity(node: ir.Node, edit: Editor) -> Replacement:
     """And a Sum of one tensor. It stays where it is all that gives an output its own name."""
     x = node.inputs[0] if len(node.inputs) == 1 else None
     return x if x and (can_become_output(x) or not node.outputs[0].is_graph_output()) else None
 
 
 @rule("Cast")
-def remove_cast_to_same_type(node: ir.Node, edit: Edit) -> Replacement:
+def remove_cast_to_same_type(node: ir.Node, edit: Editor) -> Replacement:
     x = node.inputs[0]
     return x if x and x.dtype == node.outputs[0].dtype else None
 
 
 @rule(*_RESHAPING, "Expand", "Tile", "Concat", "Split", "Slice", "Pad")
-def remove_move_that_moves_nothing(node: ir.Node, edit: Edit) -> Replacement:
+def remove_move_that_moves_nothing(node: ir.Node, edit: Editor) -> Replacement:
     x = node.inputs[0]
     if shape_of(x) != shape_of(node.outputs[0]) or len(node.outputs) > 1:
         return None
@@ -44,7 +39,7 @@ def remove_move_that_moves_nothing(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*_NEUTRAL_OPERANDS)
-def remove_neutral_operand(node: ir.Node, edit: Edit) -> Replacement:
+def remove_neutral_operand(node: ir.Node, edit: Editor) -> Replacement:
     a, b = node.inputs
     for x, operand in [(a, b), (b, a)] if node.op_type in COMMUTATIVE else [(a, b)]:
         data = constant_of(operand)
@@ -55,7 +50,7 @@ def remove_neutral_operand(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Where")
-def remove_decided_choice(node: ir.Node, edit: Edit) -> Replacement:
+def remove_decided_choice(node: ir.Node, edit: Editor) -> Replacement:
     condition = constant_of(node.inputs[0])
     if condition is None or condition.any() != condition.all():
         return None
@@ -64,7 +59,7 @@ def remove_decided_choice(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule(*_RESHAPING)
-def merge_reshapes(node: ir.Node, edit: Edit) -> Replacement:
+def merge_reshapes(node: ir.Node, edit: Editor) -> Replacement:
     first = made_only_for_reader(node.inputs[0], *_RESHAPING)
     if first is None or (x := first.inputs[0]) is None:
         return None
@@ -72,7 +67,7 @@ def merge_reshapes(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Transpose")
-def merge_transposes(node: ir.Node, edit: Edit) -> Replacement:
+def merge_transposes(node: ir.Node, edit: Editor) -> Replacement:
     perm = _permutation(node)
     first = made_only_for_reader(node.inputs[0], "Transpose")
     if first is None or (x := first.inputs[0]) is None:

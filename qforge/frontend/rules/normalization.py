@@ -7,12 +7,13 @@ folded in like those after any other layer.
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_by, made_only_for_reader
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
-from qforge.frontend.rewriting import Edit, Replacement, made_by, made_only_for_reader, rule
+from qforge.core.rewriting import Replacement, rule
 
 
 @rule("Div", "Mul")
-def fuse_normalization(node: ir.Node, edit: Edit) -> Replacement:
+def fuse_normalization(node: ir.Node, edit: Editor) -> Replacement:
     """d / sqrt(mean(d²) + epsilon), where d is x, or for LayerNormalization x - mean(x)."""
     a, b = node.inputs
     if node.op_type == "Div":
@@ -34,7 +35,7 @@ def fuse_normalization(node: ir.Node, edit: Edit) -> Replacement:
     return None
 
 
-def _normalize(op_type: str, x: ir.Value, axes: list[int], epsilon: float, edit: Edit) -> ir.Value:
+def _normalize(op_type: str, x: ir.Value, axes: list[int], epsilon: float, edit: Editor) -> ir.Value:
     shape = shape_of(x)
     axes_last = [axis for axis in range(len(shape)) if axis not in axes] + axes
     ones = np.ones([shape[axis] for axis in axes], np.float32)

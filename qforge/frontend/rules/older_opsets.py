@@ -8,10 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, integers
 from qforge.core.errors import UserError
 from qforge.core.graph import OPSET, attribute, input_at
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, Rewrite, Rule, apply_rules, integers
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, Rewrite, Rule, apply_rules
 from qforge.frontend.structure import opset_of
 
 _UPGRADES: list[Rule] = []
@@ -32,7 +33,7 @@ def _changed_in(opset: int, *op_types: str) -> Callable[[Rewrite], Rewrite]:
     """Registers the rewrite that takes these ops from before `opset` all the way to ours."""
 
     def register(rewrite: Rewrite) -> Rewrite:
-        def if_older(node: ir.Node, edit: Edit) -> Replacement:
+        def if_older(node: ir.Node, edit: Editor) -> Replacement:
             return rewrite(node, edit) if (node.version or OPSET) < opset else None
 
         _UPGRADES.append(Rule(if_older, op_types, any_shape=True))
@@ -46,41 +47,41 @@ def _as_input(node: ir.Node, name: str, dtype: type = np.int64) -> np.ndarray | 
     return None if value is None else np.array(value, dtype)
 
 
-def _as_input_like(node: ir.Node, name: str, edit: Edit) -> ir.Value | None:
+def _as_input_like(node: ir.Node, name: str, edit: Editor) -> ir.Value | None:
     value = _as_input(node, name, np.float32)
     return None if value is None else edit.op("CastLike", value, node.inputs[0])
 
 
 @_changed_in(9, "BatchNormalization")
-def drop_spatial_flag(node: ir.Node, edit: Edit) -> Replacement:
+def drop_spatial_flag(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, spatial=None)
 
 
 @_changed_in(10, "Slice")
-def move_slice_bounds_to_inputs(node: ir.Node, edit: Edit) -> Replacement:
+def move_slice_bounds_to_inputs(node: ir.Node, edit: Editor) -> Replacement:
     bounds = [_as_input(node, name) for name in ("starts", "ends", "axes")]
     return edit.copy(node, [node.inputs[0], *bounds], starts=None, ends=None, axes=None)
 
 
 @_changed_in(10, "TopK")
-def move_k_to_input(node: ir.Node, edit: Edit) -> Replacement:
+def move_k_to_input(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, [node.inputs[0], integers([attribute(node, "k")])], k=None)
 
 
 @_changed_in(11, "Clip")
-def move_clip_bounds_to_inputs(node: ir.Node, edit: Edit) -> Replacement:
+def move_clip_bounds_to_inputs(node: ir.Node, edit: Editor) -> Replacement:
     bounds = [_as_input_like(node, name, edit) for name in ("min", "max")]
     return edit.copy(node, [node.inputs[0], *bounds], min=None, max=None)
 
 
 @_changed_in(11, "Pad")
-def move_pads_to_input(node: ir.Node, edit: Edit) -> Replacement:
+def move_pads_to_input(node: ir.Node, edit: Editor) -> Replacement:
     inputs = [node.inputs[0], _as_input(node, "pads"), _as_input_like(node, "value", edit)]
     return edit.copy(node, inputs, pads=None, value=None)
 
 
 @_changed_in(11, "Upsample", "Resize")
-def spell_out_old_resize(node: ir.Node, edit: Edit) -> Replacement:
+def spell_out_old_resize(node: ir.Node, edit: Editor) -> Replacement:
     scales = input_at(node, 1) or _as_input(node, "scales", np.float32)
     mode = attribute(node, "mode", "nearest").replace("bilinear", "linear")
     rounding = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -88,17 +89,17 @@ def spell_out_old_resize(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @_changed_in(OPSET, "Scatter")
-def rename_scatter(node: ir.Node, edit: Edit) -> Replacement:
+def rename_scatter(node: ir.Node, edit: Editor) -> Replacement:
     return edit.node("ScatterElements", node.inputs, dict(node.attributes))
 
 
 @_changed_in(12, "Dropout")
-def drop_dropout_ratio(node: ir.Node, edit: Edit) -> Replacement:
+def drop_dropout_ratio(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, ratio=None)
 
 
 @_changed_in(13, "Resize")
-def replace_tensorflow_nearest(node: ir.Node, edit: Edit) -> Replacement:
+def replace_tensorflow_nearest(node: ir.Node, edit: Editor) -> Replacement:
     """floor((x + 0.5) / scale) is half_pixel's (x + 0.5) / scale - 0.5, rounded half up."""
     if attribute(node, "coordinate_transformation_mode") != "tf_half_pixel_for_nn":
         return None
@@ -111,12 +112,12 @@ def replace_tensorflow_nearest(node: ir.Node, edit: Edit) -> Replacement:
 
 @_changed_in(13, "Squeeze", "Unsqueeze", "ReduceSum")
 @_changed_in(18, *(f"Reduce{kind}" for kind in _REDUCTIONS))
-def move_axes_to_input(node: ir.Node, edit: Edit) -> Replacement:
+def move_axes_to_input(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, [node.inputs[0], _as_input(node, "axes")], axes=None)
 
 
 @_changed_in(13, "Softmax", "LogSoftmax", "Hardmax")
-def flatten_for_softmax(node: ir.Node, edit: Edit) -> Replacement:
+def flatten_for_softmax(node: ir.Node, edit: Editor) -> Replacement:
     """It used to span every axis from `axis` on. `operands.unflatten_softmax` tidies the usual case."""
     x, axis = node.inputs[0], attribute(node, "axis", 1)
     if axis == -1:
@@ -126,30 +127,30 @@ def flatten_for_softmax(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @_changed_in(16, "RoiAlign")
-def keep_unshifted_roi_align(node: ir.Node, edit: Edit) -> Replacement:
+def keep_unshifted_roi_align(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, coordinate_transformation_mode="output_half_pixel")
 
 
 @_changed_in(18, "Split")
-def state_split_sizes(node: ir.Node, edit: Edit) -> Replacement:
+def state_split_sizes(node: ir.Node, edit: Editor) -> Replacement:
     sizes = input_at(node, 1) or _as_input(node, "split")
     parts = len(node.outputs) if sizes is None else None
     return edit.copy(node, [node.inputs[0], sizes], split=None, num_outputs=parts)
 
 
 @_changed_in(20, "GridSample")
-def rename_grid_sample_mode(node: ir.Node, edit: Edit) -> Replacement:
+def rename_grid_sample_mode(node: ir.Node, edit: Editor) -> Replacement:
     return edit.copy(node, mode=attribute(node, "mode", "bilinear").removeprefix("bi"))
 
 
 @_changed_in(20, "DFT")
-def move_dft_axis_to_input(node: ir.Node, edit: Edit) -> Replacement:
+def move_dft_axis_to_input(node: ir.Node, edit: Editor) -> Replacement:
     axis = np.array(attribute(node, "axis", 1), np.int64)
     return edit.copy(node, [node.inputs[0], input_at(node, 1), axis], axis=None)
 
 
 @_changed_in(21, "GroupNormalization")
-def spread_group_parameters(node: ir.Node, edit: Edit) -> Replacement:
+def spread_group_parameters(node: ir.Node, edit: Editor) -> Replacement:
     """The scale and the bias used to have one value a group; now they have one a channel."""
     x, *parameters = node.inputs
     group_size = edit.op(

@@ -3,21 +3,22 @@
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, is_read, made_only_for_reader
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import SOFTMAXES
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, is_read, made_only_for_reader, rule
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 
 
 @rule("CastLike", any_shape=True)
-def resolve_cast_like(node: ir.Node, edit: Edit) -> Replacement:
+def resolve_cast_like(node: ir.Node, edit: Editor) -> Replacement:
     x, example = node.inputs
     return None if example is None or example.dtype is None else edit.op("Cast", x, to=int(example.dtype))
 
 
 @rule("Dropout")
-def disable_dropout(node: ir.Node, edit: Edit) -> Replacement:
+def disable_dropout(node: ir.Node, edit: Editor) -> Replacement:
     ratio, training = constant_of(input_at(node, 1)), constant_of(input_at(node, 2))
     if training is not None and training.any() and (ratio is None or ratio.any()):
         raise UserError(f"Node {describe(node)} is in training mode. Export the model in eval mode.")
@@ -27,14 +28,14 @@ def disable_dropout(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("MaxPool", "LayerNormalization", any_shape=True)
-def drop_unread_outputs(node: ir.Node, edit: Edit) -> Replacement:
+def drop_unread_outputs(node: ir.Node, edit: Editor) -> Replacement:
     if len(node.outputs) == 1 or any(map(is_read, node.outputs[1:])):
         return None
     return edit.node(node.op_type, node.inputs, dict(node.attributes))
 
 
 @rule("Resize", "Concat", any_shape=True)
-def drop_empty_inputs(node: ir.Node, edit: Edit) -> Replacement:
+def drop_empty_inputs(node: ir.Node, edit: Editor) -> Replacement:
     """Before opset 13, an input that Resize did not use had to be there, with no elements."""
     inputs = [
         None if value and value.shape is not None and 0 in value.shape else value for value in node.inputs
@@ -47,7 +48,7 @@ def drop_empty_inputs(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Pad")
-def pad_every_axis(node: ir.Node, edit: Edit) -> Replacement:
+def pad_every_axis(node: ir.Node, edit: Editor) -> Replacement:
     pads, axes = constant_of(node.inputs[1]), constant_of(input_at(node, 3))
     if pads is None or axes is None:
         return None
@@ -57,7 +58,7 @@ def pad_every_axis(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Reshape")
-def unflatten_softmax(node: ir.Node, edit: Edit) -> Replacement:
+def unflatten_softmax(node: ir.Node, edit: Editor) -> Replacement:
     """Flatten, Softmax and Reshape back, where the rows were just one of the tensor's axes."""
     softmax = made_only_for_reader(node.inputs[0], *SOFTMAXES, "Hardmax")
     flatten = softmax and made_only_for_reader(softmax.inputs[0], "Flatten")

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, made_only_for_reader
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import POOLS, WINDOWED
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, made_only_for_reader, rule
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _Window:
 
 
 @rule(*WINDOWED)
-def make_padding_explicit(node: ir.Node, edit: Edit) -> Replacement:
+def make_padding_explicit(node: ir.Node, edit: Editor) -> Replacement:
     """Writes out `kernel_shape`, `strides` and `pads`; for a convolution, also `dilations` and `group`."""
     is_pool = node.op_type in POOLS
     if not is_pool:
@@ -89,7 +90,7 @@ def _check_channels(node: ir.Node) -> None:
 
 
 @rule(*POOLS)
-def drop_window_outside_input(node: ir.Node, edit: Edit) -> Replacement:
+def drop_window_outside_input(node: ir.Node, edit: Editor) -> Replacement:
     """With ceil_mode, runtimes skip a last window that starts past the input; our opset's shapes count it."""
     if not attribute(node, "ceil_mode", 0):
         return None
@@ -110,7 +111,7 @@ def drop_window_outside_input(node: ir.Node, edit: Edit) -> Replacement:
 
 
 @rule("Conv")
-def fold_pad_into_conv(node: ir.Node, edit: Edit) -> Replacement:
+def fold_pad_into_conv(node: ir.Node, edit: Editor) -> Replacement:
     pad = made_only_for_reader(node.inputs[0], "Pad")
     if pad is None or attribute(pad, "mode", "constant") != "constant" or input_at(pad, 3) is not None:
         return None

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, integers
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
-from qforge.frontend.origins import describe
-from qforge.frontend.rewriting import Edit, Replacement, integers, rule
+from qforge.core.origins import describe
+from qforge.core.rewriting import Replacement, rule
 
 MOST_STEPS = 2048
 
@@ -30,7 +31,7 @@ _Activation = tuple[str, dict[str, Any]]
 
 
 @rule("LSTM", "GRU", "RNN")
-def unroll_recurrent(node: ir.Node, edit: Edit) -> Replacement:
+def unroll_recurrent(node: ir.Node, edit: Editor) -> Replacement:
     """Applies if the weights are constant and each activation is also an ONNX op."""
     direction = attribute(node, "direction", "forward")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
@@ -74,7 +75,7 @@ def _activations(node: ir.Node, directions: int) -> list[list[_Activation]] | No
 
 
 def _initial_state(
-    node: ir.Node, index: int, swap: list[int], directions: int, edit: Edit
+    node: ir.Node, index: int, swap: list[int], directions: int, edit: Editor
 ) -> Sequence[_Tensor]:
     state = input_at(node, _INITIAL_STATE + index)
     data = constant_of(state)
@@ -85,7 +86,7 @@ def _initial_state(
     return _split(edit.transpose(state, swap), directions, 0, edit)
 
 
-def _still_running(node: ir.Node, steps: int, edit: Edit) -> Sequence[_Tensor]:
+def _still_running(node: ir.Node, steps: int, edit: Editor) -> Sequence[_Tensor]:
     """For each step, which sequences of the batch reach it; None where all do."""
     lengths = input_at(node, _LENGTHS)
     data = constant_of(lengths)
@@ -95,11 +96,11 @@ def _still_running(node: ir.Node, steps: int, edit: Edit) -> Sequence[_Tensor]:
     return [edit.op("Greater", column, np.array([step], np.int32)) for step in range(steps)]
 
 
-def _split(x: ir.Value, parts: int, axis: int, edit: Edit) -> Sequence[ir.Value]:
+def _split(x: ir.Value, parts: int, axis: int, edit: Editor) -> Sequence[ir.Value]:
     return [x] if parts == 1 else edit.node("Split", [x], {"axis": axis, "num_outputs": parts}, parts)
 
 
-def _join(parts: Sequence[ir.Value], axis: int, edit: Edit) -> ir.Value:
+def _join(parts: Sequence[ir.Value], axis: int, edit: Editor) -> ir.Value:
     return parts[0] if len(parts) == 1 else edit.op("Concat", *parts, axis=axis)
 
 
@@ -108,7 +109,7 @@ class _Cell:
 
     states = 1
 
-    def __init__(self, node: ir.Node, direction: int, activations: list[_Activation], edit: Edit) -> None:
+    def __init__(self, node: ir.Node, direction: int, activations: list[_Activation], edit: Editor) -> None:
         self.node, self.direction, self.activations, self.edit = node, direction, activations, edit
         rows, self.width = shape_of(node.inputs[_RECURRENCE])[1:]
         self.input_bias, self.state_bias = np.split(self.parameter(_BIAS, 2 * rows), 2)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 
 from qforge.core.graph import shape_of
+from qforge.core.limits import Limit
 from qforge.lowering.fixed_point import Accumulator, Result, Term, centred, peak_of
 from qforge.lowering.ops.indexing import take_along
 from qforge.lowering.primitives import (
@@ -77,16 +77,15 @@ _ON_FLOATS: dict[str, Reduction] = {
 }
 
 
-def _refuse_empty(node: ir.Node) -> str | None:
-    return "its input has no elements" if 0 in shape_of(node.inputs[0]) else None
+_NOT_EMPTY = Limit("not-empty", "its input has no elements", lambda node: 0 not in shape_of(node.inputs[0]))
 
 
-@rule(" ".join(_ON_CODES), Method.INTEGER, constants=[1], limit=_refuse_empty)
+@rule(" ".join(_ON_CODES), Method.INTEGER, constants=[1], limit=_NOT_EMPTY)
 def reduce_codes(site: Site) -> Result:
     return _ON_CODES[site.node.op_type](site[0], _axes(site))
 
 
-@rule(" ".join(_ON_FLOATS), Method.FLOAT, constants=[1], limit=_refuse_empty)
+@rule(" ".join(_ON_FLOATS), Method.FLOAT, constants=[1], limit=_NOT_EMPTY)
 def reduce_floats(site: Site) -> Result:
     return _ON_FLOATS[site.node.op_type](site.real(0), _axes(site))
 

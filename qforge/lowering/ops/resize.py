@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute
+from qforge.core.limits import Limit
 from qforge.lowering.fixed_point import Result, real
 from qforge.lowering.ops.movement import with_filler
 from qforge.lowering.primitives import Value, along, constant, take, where
@@ -41,22 +42,16 @@ class _Axis:
     """Where each output position lies in the input."""
 
 
-def _refuse_blending_integers(node: ir.Node) -> str | None:
-    mode = attribute(node, "mode", "nearest")
-    return (
-        None
-        if mode == "nearest" or node.outputs[0].dtype == ir.DataType.FLOAT
-        else f"mode={mode} needs floats"
-    )
-
-
-@rule(
-    "Resize",
-    Method.MOVEMENT,
-    "linear and cubic in float",
-    constants=[1, 2, 3],
-    limit=_refuse_blending_integers,
+_BLENDS_FLOATS = Limit(
+    "blends-floats",
+    "only mode=nearest takes integers",
+    lambda node: (
+        attribute(node, "mode", "nearest") == "nearest" or node.outputs[0].dtype == ir.DataType.FLOAT
+    ),
 )
+
+
+@rule("Resize", Method.MOVEMENT, "linear and cubic in float", constants=[1, 2, 3], limit=_BLENDS_FLOATS)
 def resize(site: Site) -> Result:
     x, mode, axes = site[0], site.attribute("mode", "nearest"), _resized_axes(site)
     if mode == "nearest":

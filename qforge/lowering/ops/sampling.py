@@ -6,9 +6,9 @@ from itertools import product
 from operator import add, mul
 
 import numpy as np
-import onnx_ir as ir
 
 from qforge.core.graph import attribute
+from qforge.core.limits import Limit
 from qforge.lowering.fixed_point import Result
 from qforge.lowering.primitives import (
     Value,
@@ -82,15 +82,14 @@ def _cubic_taps(position: Value) -> list[Tap]:
     return [(before - 1, far(t + 1)), (before, near(t)), (before + 1, near(1 - t)), (before + 2, far(2 - t))]
 
 
-def _refuse_adaptive_sampling(node: ir.Node) -> str | None:
-    return (
-        None
-        if attribute(node, "sampling_ratio", 0)
-        else "with sampling_ratio 0, its work depends on the data"
-    )
+_FIXED_SAMPLING = Limit(
+    "fixed-sampling",
+    "with sampling_ratio 0, its work depends on the data",
+    lambda node: bool(attribute(node, "sampling_ratio")),
+)
 
 
-@rule("RoiAlign", Method.FLOAT, "sampling_ratio above 0", limit=_refuse_adaptive_sampling)
+@rule("RoiAlign", Method.FLOAT, "sampling_ratio above 0", limit=_FIXED_SAMPLING)
 def roi_align(site: Site) -> Result:
     x, samples = site.real(0), site.attribute("sampling_ratio")
     count, channels, *bins = site.shape

@@ -10,8 +10,8 @@ from qforge.config.ascend import AscendConfig
 from qforge.core import events
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import has_weights, npu_nodes, on_cpu
+from qforge.core.origins import describe
 from qforge.frontend.calls import restore_calls
-from qforge.frontend.origins import describe
 from qforge.targets.ascend.operators import OperatorDefinition, definition_for, load_definitions
 
 

@@ -6,14 +6,13 @@ import numpy as np
 import onnx_ir as ir
 from google.protobuf.text_encoding import CEscape
 
+from qforge.core.editing import Editor, operand
 from qforge.core.errors import UserError
 from qforge.core.graph import constant_of, name_of, npu_outputs, shape_of
 from qforge.core.plan import Edge, QuantPlan, round_to_half
-from qforge.export.builder import GraphBuilder
 from qforge.export.npu_part import npu_part
 from qforge.export.plain import make_plain
 
-_INT8, _INT32 = ir.DataType.INT8, ir.DataType.INT32
 _KEPT_BITS = np.uint32(0xFFFFE000)  # of a scale's FP32 pattern
 _TO_FLOAT32 = 0  # the graph stays FP32 as it is written; ATC's precision mode makes it FP16
 
@@ -63,16 +62,16 @@ def to_deploy(model: ir.Model, plan: QuantPlan) -> ir.Model:
     """The NPU's part of the model. With an empty plan, the float model that the record file describes."""
     model = model.clone()
     ends = [name_of(value) for value in npu_outputs(model.graph)]
-    build = GraphBuilder(model.graph)
+    edit = Editor(model, infer=False)  # ONNX has no layers on integers
     for node in list(model.graph):
-        build.move_before(node)
+        edit.at(node)
         if layer := IntegerLayer.of(node, plan):
-            _write_layer(build, node, layer)
+            _write_layer(node, edit, layer)
             continue
         for index, value in enumerate(node.inputs):
             # In FP16 a mask of -1e9 would become -infinity.
             if Edge(name_of(node), index) in plan.half_edges and (data := constant_of(value)) is not None:
-                node.replace_input_with(index, build.constant(name_of(value), round_to_half(data)))
+                node.replace_input_with(index, edit.constant(round_to_half(data), like=value))
     make_plain(model)
     return npu_part(model, ends)
 
@@ -93,28 +92,25 @@ def record_text(model: ir.Model, plan: QuantPlan) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _write_layer(build: GraphBuilder, node: ir.Node, layer: IntegerLayer) -> None:
-    name, source, shape = name_of(node), node.inputs[0], shape_of(node.outputs[0])
-    constant = build.own_constant  # ATC folds each layer's own offset into its bias
-    codes = build.add(
-        "AscendQuant", [source], f"{name}.quant.output", _INT8, shape_of(source),
+def _write_layer(node: ir.Node, edit: Editor, layer: IntegerLayer) -> None:
+    name, source, shape = name_of(node), operand(node), node.outputs[0].shape
+    codes = edit.op(
+        "AscendQuant", source, name=f"{name}.quant.output",
         scale=layer.multiplier, offset=float(layer.offset), dst_type="INT8",
     )  # fmt: skip
-    weight, bias = constant(f"{name}.weight", layer.weight), constant(f"{name}.bias", layer.bias)
+    # No layer shares these: ATC folds each one's own offset into its bias.
+    weight = edit.constant(layer.weight, name=f"{name}.weight")
+    bias = edit.constant(layer.bias, name=f"{name}.bias")
     if node.op_type != "FullyConnected":
-        attributes = {key: found.value for key, found in node.attributes.items()}
-        total = product = build.add(
-            node.op_type, [codes, weight, bias], f"{name}.sum", _INT32, shape, **attributes
-        )
-    elif len(shape) == 2:
-        total = product = build.add("Gemm", [codes, weight, bias], f"{name}.sum", _INT32, shape)
+        sums = [edit.like(codes, weight, bias)]
+    elif len(shape_of(source)) == 2:
+        sums = [edit.op("Gemm", codes, weight, bias, like=node)]
     else:
-        product = build.add("MatMul", [codes, weight], f"{name}.product", _INT32, shape)
-        total = build.add("Add", [product, bias], f"{name}.sum", _INT32, shape)
-    parameter = constant(f"{name}.dequant.param", layer.output_scale.view(np.uint32).astype(np.uint64))
-    result = build.add("AscendDequant", [total, parameter], f"{name}.dequant.output")
-    quant, dequant = codes.producer(), result.producer()
-    assert quant is not None and dequant is not None
-    quant.name, dequant.name = build.unique(f"{name}.quant"), build.unique(f"{name}.dequant")
-    dequant.attributes["dtype"] = ir.AttrInt64("dtype", _TO_FLOAT32)
-    build.replace(node, result, heir=product.producer())
+        sums = [product := edit.op("MatMul", codes, weight, like=node), edit.op("Add", product, bias)]
+    scales = edit.constant(layer.output_scale.view(np.uint32).astype(np.uint64), name=f"{name}.dequant.param")
+    result = edit.op("AscendDequant", sums[-1], scales, dtype=_TO_FLOAT32)
+    codes.dtype, codes.shape, result.shape = ir.DataType.INT8, source.shape, shape
+    for value in sums:
+        value.dtype, value.shape = ir.DataType.INT32, shape
+    quant, *_, dequant = edit.replace(result)
+    quant.name, dequant.name = f"{name}.quant", f"{name}.dequant"

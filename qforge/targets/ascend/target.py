@@ -10,11 +10,11 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig, DataType
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, has_weights, shape_of
+from qforge.core.limits import Limit
 from qforge.core.plan import Datapath
 from qforge.core.scheme import Integers, Scheme
 from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.handoff import write_handoff
-from qforge.targets.limits import Limit
 from qforge.targets.target import Handoff, Target
 
 USUAL_SOCS = {"ASCEND310B": "Ascend310B4", "ASCEND310P": "Ascend310P3", "ASCEND910B": "Ascend910B3"}

@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
+from qforge.core.limits import Limit
 from qforge.targets.axera.chips import CHIPS, Chip
-from qforge.targets.limits import Limit, longest_axis
+from qforge.targets.limits import longest_axis
 
 _KNOWN_OPS = frozenset().union(*(chip.ops for chip in CHIPS.values()))
 _CAST_TYPES = {ir.DataType[name] for name in ("UINT8", "INT8", "UINT16", "INT16", "UINT32", "INT32", "FLOAT")}

@@ -6,15 +6,15 @@ import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig
 from qforge.core import events
-from qforge.core.graph import attribute, npu_nodes
-from qforge.export.builder import GraphBuilder
-from qforge.frontend.origins import record_origins
+from qforge.core.editing import Editor, made_by
+from qforge.core.graph import attribute, on_cpu
+from qforge.core.limits import Limit
+from qforge.core.rewriting import Replacement, apply_rules, rule
 from qforge.targets.gx.compiler import find_compiler
 from qforge.targets.gx.cores import CORES, LIMITS
 from qforge.targets.gx.handoff import write_handoff
 from qforge.targets.gx.lowering import RULES, freeze
 from qforge.targets.gx.settings import check_against_model, check_settings
-from qforge.targets.limits import Limit
 from qforge.targets.rewrites import rewrite
 from qforge.targets.target import Handoff, Target
 
@@ -33,8 +33,8 @@ class GxTarget(Target):
     def adapt(self, model: ir.Model) -> ir.Model:
         """Most rewrites are left to the GraphDef, so that the quantizer sees whole layers."""
         model = model.clone()
-        _merge_log_with_softmax(model.graph)
-        rewrite(model.graph, [_TRANSLATED])
+        apply_rules(model, [_merge_log_with_softmax])
+        rewrite(model, [_TRANSLATED])
         self._move_tails_to_cpu(model.graph)
         check_against_model(self.config, self.core, model.graph)
         return model
@@ -46,16 +46,9 @@ class GxTarget(Target):
         return freeze(graph, self.core).failures
 
 
-def _merge_log_with_softmax(graph: ir.Graph) -> None:
+@rule("Log")
+def _merge_log_with_softmax(node: ir.Node, edit: Editor) -> Replacement:
     """Apart, a probability below 6e-8 is 0 in FP16, and its logarithm infinite."""
-    build = GraphBuilder(graph)
-    for log in npu_nodes(graph):
-        softmax = next(iter(log.predecessors()), None)
-        if log.op_type == "Log" and softmax and softmax.op_type == "Softmax":
-            record_origins([log], [softmax, log])
-            build.move_before(log)
-            build.replace(
-                log, build.add("LogSoftmax", softmax.inputs, "log", axis=attribute(softmax, "axis", -1))
-            )
-            if not softmax.outputs[0].uses() and not softmax.outputs[0].is_graph_output():
-                graph.remove(softmax, safe=True)
+    if on_cpu(node) or not (softmax := made_by(node.inputs[0], "Softmax")):
+        return None
+    return edit.op("LogSoftmax", *softmax.inputs, axis=attribute(softmax, "axis", -1))

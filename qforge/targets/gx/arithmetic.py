@@ -12,7 +12,7 @@ from qforge.core.op_traits import RESHAPES, SOFTMAXES
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.emitter import Emitter, Operand
 from qforge.targets.gx.graphdef import Tensor
-from qforge.targets.gx.translation import Held, Rule, Translation, plain, required
+from qforge.targets.gx.translation import Held, Translate, Translation, plain, required
 
 MEANS = ("ReduceMean", "GlobalAveragePool", "LayerNormalization", "RMSNormalization")
 
@@ -21,7 +21,7 @@ _LARGEST_POWER = 8
 _Function = Callable[[Emitter, Tensor, ir.Node], Tensor]
 
 
-def _each(function: _Function) -> Rule:
+def _each(function: _Function) -> Translate:
     def rule(to: Translation, node: ir.Node) -> Held:
         x, order = to.as_held(node.inputs[0])
         return Held(function(to.emit, x, node), order)
@@ -221,7 +221,7 @@ _FUNCTIONS: dict[str, _Function] = {
     "Silu": lambda emit, x, node: emit.binary("Mul", x, emit.unary("Sigmoid", x)),
 }
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Translate] = {
     **{op_type: _each(function) for op_type, function in _FUNCTIONS.items()},
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu"), _combine),
     **dict.fromkeys(

@@ -12,9 +12,9 @@ from qforge.targets.gx import arithmetic, movement, windows
 from qforge.targets.gx.cores import Core, LimitBroken
 from qforge.targets.gx.emitter import Emitter
 from qforge.targets.gx.graphdef import Tensor
-from qforge.targets.gx.translation import Held, Kernel, Rule, Translation, channels_last, plain
+from qforge.targets.gx.translation import Held, Kernel, Translate, Translation, channels_last, plain
 
-RULES: dict[str, Rule] = {**arithmetic.RULES, **movement.RULES, **windows.RULES}
+RULES: dict[str, Translate] = {**arithmetic.RULES, **movement.RULES, **windows.RULES}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from qforge.core.graph import attribute, shape_of
 from qforge.core.op_traits import RESHAPES
 from qforge.targets.gx.cores import LimitBroken
-from qforge.targets.gx.translation import Held, Rule, Translation, plain, required
+from qforge.targets.gx.translation import Held, Translate, Translation, plain, required
 
 # The ways of rounding, for each way of placing the samples, in which a whole factor repeats each value.
 _REPEATING = {
@@ -102,7 +102,7 @@ def _resize(to: Translation, node: ir.Node) -> Held:
     return Held(x, order)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Translate] = {
     **dict.fromkeys(RESHAPES, _reshape),
     "Concat": _concat,
     "Expand": _expand,

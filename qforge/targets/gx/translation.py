@@ -100,7 +100,7 @@ class Translation:
         return self.emit.op("BiasAdd", [x, self.emit.constant(bias, "bias")], x.shape, data_format="NHWC")
 
 
-Rule = Callable[[Translation, ir.Node], Held | list[Held]]
+Translate = Callable[[Translation, ir.Node], Held | list[Held]]
 
 
 def required(node: ir.Node, index: int, default: object = None) -> np.ndarray:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qforge.core.graph import attribute, shape_of
 from qforge.targets.gx.cores import APUS, LEO, Core, LimitBroken
 from qforge.targets.gx.graphdef import Tensor
-from qforge.targets.gx.translation import Held, Rule, Translation, channels_last
+from qforge.targets.gx.translation import Held, Translate, Translation, channels_last
 
 Pair = tuple[int, int]
 
@@ -194,7 +194,7 @@ def _dilated(weight: np.ndarray, node: ir.Node) -> np.ndarray:
     return spread
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Translate] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _pool,

@@ -5,11 +5,12 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import Editor, operand
 from qforge.core.graph import attribute, constant_of, shape_of
-from qforge.targets.rewrites.writer import Rewrite, Writer, operand
+from qforge.core.rewriting import Rewrite
 
 
-def _average_pool(op: Writer, node: ir.Node) -> ir.Value | None:
+def _average_pool(node: ir.Node, edit: Editor) -> ir.Value | None:
     """Counts the padding in, then corrects each border window's divisor."""
     if attribute(node, "count_include_pad"):
         return None
@@ -24,11 +25,11 @@ def _average_pool(op: Writer, node: ir.Node) -> ir.Value | None:
         with_padding = (cells < sizes[axis] + pads[rank + axis]).sum(1)
         ratios.append(with_padding / np.maximum(((cells >= 0) & (cells < sizes[axis])).sum(1), 1))
     correction = reduce(np.multiply.outer, ratios).astype(np.float32)[None, None]
-    pooled = op.like(operand(node), count_include_pad=1)
-    return pooled if (correction == 1).all() else op("Mul", pooled, correction)
+    pooled = edit.like(operand(node), count_include_pad=1)
+    return pooled if (correction == 1).all() else edit.op("Mul", pooled, correction)
 
 
-def _conv_transpose(op: Writer, node: ir.Node) -> ir.Value | None:
+def _conv_transpose(node: ir.Node, edit: Editor) -> ir.Value | None:
     """Writes the dilation and the output padding into the kernel, as zeros."""
     weight = constant_of(operand(node, 1))
     if weight is None or attribute(node, "output_shape"):
@@ -42,12 +43,12 @@ def _conv_transpose(op: Writer, node: ir.Node) -> ir.Value | None:
     spread = np.zeros((*weight.shape[:2], *kernel), weight.dtype)
     spread[:, :, *(slice(0, span, step) for span, step in zip(spans, dilations, strict=True))] = weight
     changes = {"kernel_shape": kernel, "dilations": [1] * rank, "output_padding": [0] * rank}
-    return op.like(operand(node), spread, *node.inputs[2:], **changes)
+    return edit.like(operand(node), spread, *node.inputs[2:], **changes)
 
 
-def _max_pool(op: Writer, node: ir.Node) -> ir.Value | None:
+def _max_pool(node: ir.Node, edit: Editor) -> ir.Value | None:
     """The storage order concerns only the indices, which nothing reads."""
-    return op.like(operand(node), storage_order=0) if attribute(node, "storage_order") else None
+    return edit.like(operand(node), storage_order=0) if attribute(node, "storage_order") else None
 
 
 REWRITES: dict[str, Rewrite] = {

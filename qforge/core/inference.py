@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from qforge.core.errors import UserError
+from qforge.core.fused_ops import is_fused
 from qforge.core.graph import OPSET, attribute, constant_of, input_at, name_of, shape_of
-from qforge.frontend.fused_ops import is_fused
-from qforge.frontend.origins import describe
+from qforge.core.origins import describe
 
 IR_VERSION = 10  # the first with metadata on nodes
 _LONGEST_INTEGER_ARGUMENT = 4096  # shapes, axes and split sizes; anything longer is data

@@ -1,47 +1,33 @@
-"""Applying rewrite rules to a graph.
+"""The one way in which a graph is changed: by the frontend's rules, the targets' rewrites and the exporters.
 
-A rule looks at one node and what lies upstream of it. If it applies, it builds replacements with an
-`Edit` and returns the tensors that stand in for the node's outputs. `apply_rules` does the rest: it
-hands on names, removes what is no longer read, records origins, and offers the new nodes to the rules.
-A tensor computed from the inputs keeps its name only if it keeps its value.
+An `Editor` stands at one node and adds nodes there, which inherit its origin and its place on the NPU
+or the CPU. `replace` then hands on names, and removes what is no longer read. No name is used twice.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import FUSED_DOMAIN, name_of, shape_of
-from qforge.frontend.fused_ops import FUSED_OPS
-from qforge.frontend.inference import infer_outputs, is_known, is_static, nested_nodes, values_read
-from qforge.frontend.naming import Namespace, all_nodes, all_values
-from qforge.frontend.origins import record_origins
+from qforge.core.fused_ops import FUSED_OPS
+from qforge.core.graph import FUSED_DOMAIN, constant_of, name_of, shape_of
+from qforge.core.inference import infer_outputs, is_known, nested_nodes, values_read
+from qforge.core.naming import Namespace, all_nodes, all_values
+from qforge.core.origins import record_origins
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+Operand = ir.Value | np.ndarray | float | list[int] | None
+"""An input for a new node: a tensor, the data of a new constant, or None to leave it out.
 
-Operand = ir.Value | np.ndarray | None
-"""An input for a new node: a tensor, the data of a new constant, or None to leave it out."""
-
-Replacement = ir.Value | Sequence[ir.Value | None] | None
-"""What stands in for a node's outputs, in order; None if the rule does not apply."""
-
-Rewrite = Callable[[ir.Node, "Edit"], Replacement]
+A number takes the type of the node's last tensor. A list is a shape, axes or indices.
+"""
 
 
-@dataclass(frozen=True)
-class Rule:
-    rewrite: Rewrite
-    op_types: tuple[str, ...]
-    any_shape: bool
-
-
-def rule(*op_types: str, any_shape: bool = False) -> Callable[[Rewrite], Rule]:
-    """Declares a rule for these ops (none: for all). Unless `any_shape`, it sees only static shapes."""
-    return lambda rewrite: Rule(rewrite, op_types, any_shape)
+def operand(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the op's definition requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
 
 
 def made_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -75,21 +61,30 @@ def new_constant(name: str, data: np.ndarray) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
 
 
-class Edit:
-    """Builds the replacement of one node. `like=` asks for the name of something being replaced."""
+class Editor:
+    """`like=` asks for the name of something being replaced. With `infer`, new tensors get their shapes."""
 
-    def __init__(self, node: ir.Node, node_names: Namespace, value_names: Namespace, infer: bool) -> None:
+    def __init__(self, model: ir.Model, *, infer: bool = True) -> None:
+        self._node_names, self._value_names = Namespace(all_nodes(model)), Namespace(all_values(model))
+        self._infer = infer
+
+    def at(self, node: ir.Node, *, after: bool = False) -> "Editor":
+        """From now on, new nodes go before this one, or `after` it, in the order of their making."""
         assert isinstance(node.graph, ir.Graph)
-        self._node, self._graph = node, node.graph
-        self._node_names, self._value_names, self._infer = node_names, value_names, infer
+        self._node, self._graph, self._after = node, node.graph, after
         self._built: list[ir.Node] = []
         self._adopted: list[ir.Node] = []
         self._new_values: set[ir.Value] = set()
         self._node_heirs: dict[ir.Node, ir.Node] = {}
         self._constant_heirs: dict[ir.Value, ir.Value] = {}
+        return self
 
-    def constant(self, data: np.ndarray, like: ir.Value | None = None) -> ir.Value:
-        stem = f"{self._node.name}/constant" if like is None else name_of(like)
+    def fresh(self, stem: str) -> str:
+        """A name that no tensor has."""
+        return self._value_names.fresh(stem)
+
+    def constant(self, data: np.ndarray, like: ir.Value | None = None, name: str = "") -> ir.Value:
+        stem = name or (f"{self._node.name}/constant" if like is None else name_of(like))
         value = new_constant(self._value_names.fresh(stem), np.asarray(data))
         self._graph.register_initializer(value)
         self._new_values.add(value)
@@ -105,22 +100,30 @@ class Edit:
         outputs: int = 1,
         like: ir.Node | None = None,
         version: int | None = None,
+        name: str = "",
     ) -> Sequence[ir.Value]:
-        """A new node's outputs. Attributes set to None are left out; `version` is its opset, if newer."""
-        values = [self.constant(x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+        """A new node's outputs, which are called `name`. Attributes set to None are left out.
+
+        `version` is the node's opset, if that is newer than ours.
+        """
+        values = [self._value(x, inputs) for x in inputs]
         while values and values[-1] is None:
             values.pop()
-        name = self._node_names.fresh(f"{self._node.name}/{op_type}")
+        node_name = self._node_names.fresh(f"{name or self._node.name}/{op_type}")
         node = ir.node(
             op_type,
             values,
             {key: value for key, value in attributes.items() if value is not None},
             domain=FUSED_DOMAIN if op_type in FUSED_OPS else "",
-            outputs=[ir.Value(name=self._value_names.fresh(f"{name}_output")) for _ in range(outputs)],
-            name=name,
+            outputs=[ir.Value(name=self.fresh(name or f"{node_name}_output")) for _ in range(outputs)],
+            name=node_name,
             version=version,
+            metadata_props={k: v for k, v in self._node.metadata_props.items() if k.startswith("qforge.")},
         )
-        self._graph.insert_before(self._node, node)
+        if self._after:
+            self._graph.insert_after([self._node, *self._built][-1], node)
+        else:
+            self._graph.insert_before(self._node, node)
         if self._infer:
             infer_outputs(node)
         self._built.append(node)
@@ -129,8 +132,10 @@ class Edit:
             self._node_heirs.setdefault(like, node)
         return node.outputs
 
-    def op(self, op_type: str, *inputs: Operand, like: ir.Node | None = None, **attributes: Any) -> ir.Value:
-        return self.node(op_type, inputs, attributes, like=like)[0]
+    def op(
+        self, op_type: str, *inputs: Operand, like: ir.Node | None = None, name: str = "", **attributes: Any
+    ) -> ir.Value:
+        return self.node(op_type, inputs, attributes, like=like, name=name)[0]
 
     def copy(
         self, node: ir.Node, inputs: Sequence[Operand] | None = None, **changes: Any
@@ -139,9 +144,15 @@ class Edit:
         inputs = node.inputs if inputs is None else inputs
         return self.node(node.op_type, inputs, {**node.attributes, **changes}, len(node.outputs), like=node)
 
+    def like(self, *inputs: Operand, **changes: Any) -> ir.Value:
+        """A `copy` of the node at which the editor stands, with one output."""
+        return self.copy(self._node, inputs, **changes)[0]
+
     def reshape(self, x: ir.Value, shape: Sequence[int]) -> ir.Value:
         if shape_of(x) == tuple(shape):
             return x
+        if (data := constant_of(x)) is not None:
+            return self.constant(data.reshape(shape))
         return self.op("Reshape", x, integers(shape), allowzero=1 if 0 in shape else None)
 
     def transpose(self, x: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -159,7 +170,7 @@ class Edit:
         self._new_values.update(value for node in nodes for value in node.outputs)
         return outputs
 
-    def commit(self, results: Sequence[ir.Value | None]) -> list[ir.Node]:
+    def replace(self, *results: ir.Value | None) -> list[ir.Node]:
         """Puts `results` in the place of the node's outputs. Returns the nodes that are new."""
         for old, new in zip(self._node.outputs, results, strict=False):
             if new is not None and is_read(old):
@@ -171,6 +182,28 @@ class Edit:
         record_origins(self._built, replaced)
         self._hand_on_names(results[0] if results else None)
         return [node for node in new_nodes if node.graph is not None]
+
+    def interpose(self, value: ir.Value, result: ir.Value, former_name: str) -> None:
+        """`result`, which the new nodes make of `value`, takes its readers, and its name if it can."""
+        for reader, index in list(value.uses()):
+            if reader not in self._built:
+                reader.replace_input_with(index, result)
+        if not value.is_graph_input():
+            value.name, result.name = self.fresh(former_name), value.name
+            for index, output in enumerate(self._graph.outputs):
+                if output is value:
+                    self._graph.outputs[index] = result
+
+    def _value(self, given: Operand, operands: Sequence[Operand]) -> ir.Value | None:
+        if given is None or isinstance(given, ir.Value):
+            return given
+        if isinstance(given, np.ndarray | np.generic):
+            return self.constant(given)
+        if isinstance(given, list):
+            return self.constant(integers(given))
+        dtype = next(each.dtype for each in reversed(operands) if isinstance(each, ir.Value))
+        assert dtype is not None
+        return self.constant(np.array(given, dtype.numpy()))
 
     def _substitute(self, old: ir.Value, new: ir.Value) -> None:
         if old.is_graph_output() and not (can_become_output(new) and new.graph is self._graph):
@@ -229,35 +262,3 @@ def _remove_if_unread_constant(graph: ir.Graph, value: ir.Value) -> None:
     if value.is_initializer() and value.graph is graph and not is_read(value):
         del graph.initializers[name_of(value)]
         value.const_value = None  # frees the data now, not at the next garbage collection
-
-
-def apply_rules(model: ir.Model, rules: Sequence[Rule], *, infer: bool = True) -> None:
-    """One sweep in execution order, in which the first rule that applies to a node replaces it.
-
-    With `infer` it fills in missing shapes as it goes. Without, it also visits the subgraphs.
-    """
-    node_names, value_names = Namespace(all_nodes(model)), Namespace(all_values(model))
-
-    @cache
-    def rules_for(op_type: str) -> list[Rule]:
-        return [rule for rule in rules if not rule.op_types or op_type in rule.op_types]
-
-    dynamic: set[ir.Node] = set()
-    pending = deque(model.graph if infer else all_nodes(model))
-    while pending:
-        node = pending.popleft()
-        if node.graph is None:
-            continue
-        if infer and not all(map(is_static, node.outputs)):
-            infer_outputs(node)
-        if not all(map(is_static, node.outputs)) or not dynamic.isdisjoint(node.predecessors()):
-            dynamic.add(node)
-        if not is_known(node):
-            continue
-        edit = Edit(node, node_names, value_names, infer)
-        for rule in rules_for(node.op_type):
-            if (rule.any_shape or node not in dynamic) and (result := rule.rewrite(node, edit)) is not None:
-                pending.extendleft(
-                    reversed(edit.commit([result] if isinstance(result, ir.Value) else result))
-                )
-                break
