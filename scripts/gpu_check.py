@@ -30,8 +30,8 @@ from qforge.core.plan import QuantPlan
 from qforge.engine.device import open_device, tf32
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.fast_path import Step, capture, fused_arithmetic
-from qforge.quant.learning.loop import BlockLearner
-from qforge.quant.learning.recipe import Recipe
+from qforge.quant.block_method import BlockProblem
+from qforge.quant.learning.loop import Learning
 from qforge.quant.learning.training import Training
 from qforge.quant.plan_file import load_plan
 
@@ -126,13 +126,13 @@ class CompiledArithmetic(Arithmetic):
 def step_rates(bench: Bench) -> Iterator[Finding]:
     trainings: list[Training] = []
 
-    def only_prepare(learner: BlockLearner, recipe: Recipe) -> None:
-        trainings.append(learner.prepare(recipe, batch_size))
+    def only_prepare(learning: Learning, problem: BlockProblem) -> None:
+        trainings.append(learning.prepare(problem, batch_size))
 
     batch_size = min(
         qforge.load_config(None, BRECQ).quant.finetune_batch_size, bench.workload.few_images // 2
     )
-    with mock.patch.object(BlockLearner, "learn", only_prepare):
+    with mock.patch.object(Learning, "fit", only_prepare):
         bench.build(bench.workload.few_images, *bench.workload.brecq, "quant.init=nearest")
 
     on_gpu = bench.device.type == "cuda"

@@ -20,8 +20,11 @@ from qforge.config.paths import CONF
 from qforge.config.tree import walk
 from qforge.core.plan import IntType
 from qforge.pipeline.stages import BuildResult
+from qforge.quant.block_method import BlockProblem
+from qforge.quant.graph_pass import GraphProblem
 from qforge.quant.layerwise.method import LayerProblem, Rounding
 from qforge.quant.layerwise.statistics import Statistics
+from qforge.quant.learning.rounding import Progress
 from qforge.runtime import session
 from qforge.targets.target import Handoff
 
@@ -32,7 +35,12 @@ _FIRST_INTERNAL = {"Scheme": "latency_ms", "Hardware": "constants"}
 _MEMBERS = {
     qforge.InferenceSession: "run get_inputs get_outputs get_providers get_session_options",
     qforge.Observer: "update range",
-    qforge.LayerMethod: "fit",
+    qforge.GraphPass: "rewrite",
+    qforge.LayerMethod: "fit options",
+    qforge.BlockMethod: "fit",
+    qforge.WeightRounding: "start rate soft_steps hard_steps penalty curves "
+    "learns_grids learns_zero_points drops_activations rate_decays",
+    qforge.Loss: "compute",
     qforge.Target: "write_handoff",
     # The rest reach users as arguments and results. Users never import or construct them.
     BuildResult: "output_dir metrics",
@@ -42,6 +50,9 @@ _MEMBERS = {
     LayerProblem: "name dtype weight bias least_scale statistics "
     "round dequantize bounds spread collect with_corrected_bias",
     Statistics: "input_mean input_covariance error_mean error_covariance",
+    GraphProblem: "measure divide reader_ranges writer_ranges rescaled copy",
+    BlockProblem: "name layers free_groups draft outputs error",
+    Progress: "done beta strength",
     Handoff: "config float_model qdq_model samples",
 }
 _PYAXENGINE = (

@@ -8,10 +8,10 @@ import pytest
 
 from qforge.config.loading import load_config
 from qforge.config.paths import CONF
-from qforge.config.unused import warn_about_unused_settings
 from qforge.core.errors import CheckFailed, UserError
 from qforge.engine import cache
 from qforge.pipeline import stages
+from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.plan_file import load_plan, save_plan
 from tests.analysis.builds import normal, project, small_cnn, sqnr, strict_json, table_rows, weights
 from tests.export.models import as_written

@@ -1,5 +1,6 @@
 # @package quant
 # Ranges from the smallest and largest value seen; weights rounded to nearest.
+# The other presets start from this one, so each of them overrides the switches of a config file.
 calibration_method: MinMax
 enable_smooth_quant: false
 enable_equalization: false

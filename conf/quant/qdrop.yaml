@@ -1,18 +1,9 @@
 # @package quant
 # BRECQ with activations left in float at random; meant for activations under 8 bits.
+defaults: [minmax, _self_]
 calibration_method: MSE
-enable_smooth_quant: false
-enable_equalization: false
 enable_rotation: true
-enable_balancing: false
-enable_easy_quant: false
-enable_solver: false
-enable_bias_correction: false
-enable_adaround: false
-enable_brecq: false
 enable_qdrop: true
-enable_lsq: false
-enable_auto: false
 finetune_epochs: 200
 finetune_batch_size: 4
 crops:

@@ -1,15 +1,4 @@
 # @package quant
 # Moves outlier channels from the activations into the weights.
-calibration_method: MinMax
+defaults: [minmax, _self_]
 enable_smooth_quant: true
-enable_equalization: false
-enable_rotation: false
-enable_balancing: false
-enable_easy_quant: false
-enable_solver: false
-enable_bias_correction: false
-enable_adaround: false
-enable_brecq: false
-enable_qdrop: false
-enable_lsq: false
-enable_auto: false

@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from qforge.config.config_file import ConfigFile, read_config_file
 from qforge.config.conversion import not_one_of
 from qforge.config.hydra_state import as_user_errors, in_plain_words, own_hydra
+from qforge.config.methods import with_default_method
 from qforge.config.overrides import GROUPS, as_typed, for_hydra, key_of, quoted
 from qforge.config.paths import CONF
 from qforge.config.schema import ACCURACIES, COSTS, BuildConfig
@@ -213,7 +214,9 @@ class Composer:
             raise UserError("config= needs the path of a file.")
         name = f"file{len(self.files)}"
         self.files[name] = read_config_file(Path(path).expanduser())
-        ConfigStore.instance().store(name, _escaped(self.files[name].settings), "file", package="_global_")
+        ConfigStore.instance().store(
+            name, _escaped(with_default_method(self.files[name].settings)), "file", package="_global_"
+        )
         return name
 
 

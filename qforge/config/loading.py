@@ -7,6 +7,7 @@ from typing import Any
 
 from qforge.config.config_file import read_config_file
 from qforge.config.conversion import Conversion, raise_problems
+from qforge.config.methods import with_default_method
 from qforge.config.schema import BuildConfig
 from qforge.config.validation import finish
 
@@ -44,7 +45,8 @@ def load_with_flags(
         typed.setdefault("input", "")
     elif "input" in typed:
         typed.setdefault("model", {})["source"] = ""
-    return finish(_merged(file.settings if file else {}, typed), file, find_files=find_files)
+    settings = with_default_method(_merged(file.settings if file else {}, typed))
+    return finish(settings, file, find_files=find_files)
 
 
 def _section_for(key: str, data: dict[str, Any]) -> dict[str, Any]:

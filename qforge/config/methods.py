@@ -1,9 +1,33 @@
 """Our own keys under `quant`: bit widths, method switches and each method's constants."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from qforge.config.auto import AutoSettings
 from qforge.config.fields import setting
+
+SWITCHES = {
+    "enable_equalization": "Equalization",
+    "enable_rotation": "Rotation",
+    "enable_smooth_quant": "SmoothQuant",
+    "enable_balancing": "Balancing",
+    "enable_easy_quant": "EasyQuant",
+    "enable_solver": "Solver",
+    "enable_bias_correction": "BiasCorrection",
+    "enable_adaround": "AdaRound",
+    "enable_brecq": "BRECQ",
+    "enable_qdrop": "QDrop",
+    "enable_lsq": "LSQ",
+}
+"""The method that each switch turns on, in the order in which they run."""
+
+
+def with_default_method(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a file or of flags, with the solver if they neither choose a method nor refuse it."""
+    quant = settings.get("quant", {})
+    if any(map(quant.get, [*SWITCHES, "extra_methods"])):
+        return settings
+    return settings | {"quant": {"enable_solver": True} | quant}
 
 
 @dataclass
@@ -165,7 +189,9 @@ class MethodSettings:
     enable_auto: bool = setting(
         False, "Choose the cheapest mix of types that meets the goal in `quant.auto`."
     )
-    extra_methods: list[str] = setting([], "Registered methods to run on each layer after the built-in ones.")
+    extra_methods: list[str] = setting(
+        [], "Registered methods, each run after the built-in ones of its kind."
+    )
     init: str = setting("solve", "Where the learned methods start.", choices=("solve", "nearest"))
     auto: AutoSettings = setting(AutoSettings(), "The goal of `quant=auto`.")
     observer: ObserverSettings = setting(ObserverSettings(), "Constants of the calibration methods.")

@@ -93,7 +93,7 @@ def _checked(
 
     def trial(step: Step) -> list[Tensor]:
         results = []
-        with _borrowed_randomness():
+        with borrowed_randomness():
             for number in range(steps)[-_CHECKED_STEPS:]:  # late, where the regulariser is at work
                 training.rewind(number)
                 training.load(number)
@@ -106,7 +106,7 @@ def _checked(
     expected = trial(training.step)
     kernels.require_agreement()
     training.use(arithmetic)
-    with _borrowed_randomness():
+    with borrowed_randomness():
         fast = record(training.step)
     replay.add("a replayed step", trial(fast), expected)
     replay.require_agreement()
@@ -150,7 +150,7 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _borrowed_randomness() -> AbstractContextManager[None]:
+def borrowed_randomness() -> AbstractContextManager[None]:
     return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])
 
 

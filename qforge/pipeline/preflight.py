@@ -10,7 +10,6 @@ from qforge import lowering
 from qforge.analysis.node_types import check_types
 from qforge.analysis.user_metric import UserMetric, load_metric
 from qforge.config.schema import BuildConfig, ModelType
-from qforge.config.unused import warn_about_unused_settings
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.core.plan import Grid, IntType, QuantPlan
@@ -20,10 +19,10 @@ from qforge.engine.custom_ops import load_with_custom_ops
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
 from qforge.pipeline.saved_build import RESTARTS, QuantizedModel, load_build
+from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.annotate import Annotation, state_links
 from qforge.quant.imported import import_qdq
-from qforge.quant.layerwise.method import method_class
-from qforge.quant.observers import observer_class
+from qforge.quant.method import check_methods
 from qforge.quant.placement import place_types
 from qforge.targets import select_target
 from qforge.targets.target import Target
@@ -106,9 +105,7 @@ def _import_plugins(config: BuildConfig) -> None:
             importlib.import_module(module)
         except ImportError as error:
             raise UserError(f"plugins: cannot import {module!r}: {error}.") from error
-    observer_class(config.quant.calibration_method)
-    for name in config.quant.extra_methods:
-        method_class(name)
+    check_methods(config.quant)
 
 
 def _refuse_unsupported(config: BuildConfig, model: ir.Model, target: Target) -> None:

@@ -13,7 +13,7 @@ from qforge.core.errors import UserError
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
 from qforge.pipeline.preflight import Prepared
-from qforge.quant.equalize.equalizers import equalize
+from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
 
 if TYPE_CHECKING:

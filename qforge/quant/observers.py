@@ -10,14 +10,15 @@ from torch import Tensor
 
 from qforge import reuse
 from qforge.config.schema import QuantConfig
-from qforge.core.errors import UserError, did_you_mean
 from qforge.core.plan import Grid, IntType
+from qforge.quant.method import OBSERVERS, Method
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
 _CACHED_ELEMENTS = 1 << 19
 _BEYOND_BINS = 2.0**100
 _GATHERING = ("__init__", "observe", "update")
+_Observer = TypeVar("_Observer", bound="Observer")
 
 
 def grid_for(low: float, high: float, dtype: IntType) -> Grid:
@@ -28,11 +29,13 @@ def grid_for(low: float, high: float, dtype: IntType) -> Grid:
     return Grid(dtype, scale, 0 if dtype.signed else min(round(-low / scale), dtype.qmax))
 
 
-class Observer:
+class Observer(Method):
     """Min/max, and the base of every other method: override `update`, `range` or both."""
 
+    chosen_by = "quant.calibration_method"
+
     def __init__(self, settings: QuantConfig) -> None:
-        self.settings = settings
+        super().__init__(settings)
         self.low = 0.0
         self.high = 0.0
         self._glimpses: list[Tensor] = []
@@ -73,28 +76,19 @@ class Observer:
         return self.low * widening, self.high * widening
 
 
-_OBSERVERS: dict[str, type[Observer]] = {"MinMax": Observer}
-_Class = TypeVar("_Class", bound=type[Observer])
-
-
-def register_observer(name: str) -> Callable[[_Class], _Class]:
+def register_observer(name: str) -> Callable[[type[_Observer]], type[_Observer]]:
     """Class decorator: makes `quant.calibration_method=name` use this observer."""
-
-    def register(observer: _Class) -> _Class:
-        _OBSERVERS[name] = observer
-        return observer
-
-    return register
+    return OBSERVERS.adding(name)
 
 
 def observer_class(name: str) -> type[Observer]:
-    if name not in _OBSERVERS:
-        raise UserError(f"quant.calibration_method: there is no {name!r}.{did_you_mean(name, _OBSERVERS)}")
-    return _OBSERVERS[name]
+    return OBSERVERS.find(name)
 
 
 class HistogramObserver(Observer):
     """Bins span ± a power of two and grow by merging pairs, so order and batch size do not matter."""
+
+    reads = "observer.bins"
 
     def __init__(self, settings: QuantConfig) -> None:
         super().__init__(settings)
@@ -161,64 +155,3 @@ class SharedObservations:
             return []
         bins = [observer.settings.observer.bins] if ours is HistogramObserver else []
         return [self._cache.key(self._inputs, tensors, count) for count in (*bins, None)]
-
-
-@register_observer("Percentile")
-class Percentile(HistogramObserver):
-    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
-        kept = counts.sum() * self.settings.observer.percentile / 100
-        half_bin = (centres[1] - centres[0]) / 2
-        high = centres[np.argmax(counts.cumsum() >= kept)]
-        low = centres[::-1][np.argmax(counts[::-1].cumsum() >= kept)]
-        return float(low - half_bin), float(high + half_bin)
-
-
-@register_observer("MSE")
-class LeastError(HistogramObserver):
-    """Shrinks each end in turn to the least Σ count·|x − Q(x)|^p. Min/max is always a candidate."""
-
-    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
-        constants = self.settings.observer
-        values, weights = (torch.from_numpy(array[counts > 0]).float() for array in (centres, counts))
-        shrinks = np.linspace(1, 0, constants.candidates, endpoint=False).tolist()
-        unit = max(-self.low, self.high)  # errors are raised to a power: keep them near 1
-
-        def best(ranges: list[tuple[float, float]]) -> tuple[float, float]:
-            grids = [grid_for(low, high, dtype) for low, high in ranges]
-            scale, zero = torch.tensor([(grid.scale, grid.zero_point) for grid in grids]).T[..., None]
-            rounded = (values / scale).round().clamp(dtype.qmin - zero, dtype.qmax - zero) * scale
-            return ranges[
-                int(((rounded - values).abs().div(unit).pow(constants.error_power) @ weights).argmin())
-            ]
-
-        low, high = best([(self.low * shrink, self.high * shrink) for shrink in shrinks])
-        if self.low < 0 < self.high and not dtype.signed:
-            low, high = best([(self.low * shrink, high) for shrink in shrinks])
-            low, high = best([(low, self.high * shrink) for shrink in shrinks])
-        return low, high
-
-
-@register_observer("KL")
-class LeastDivergence(HistogramObserver):
-    """The cut of |x| whose pooled histogram diverges least from the clipped one."""
-
-    def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
-        width = float(centres[1] - centres[0])
-        magnitudes = np.trim_zeros(counts[self._bins :] + counts[: self._bins][::-1], "b")
-        magnitudes[0] = magnitudes[1:2].sum()  # a Relu's spike at zero is exact on any grid
-
-        def divergence(cut: int) -> float:
-            limit = cut * width
-            step = grid_for(max(self.low, -limit), min(self.high, limit), dtype).scale
-            level = np.rint(centres[self._bins : self._bins + cut] / step).astype(int)
-            clipped = magnitudes[:cut].copy()
-            clipped[-1] += magnitudes[cut:].sum()
-            used = clipped > 0
-            pooled = (np.bincount(level, magnitudes[:cut]) / np.bincount(level, used).clip(1))[level]
-            p, q = (array[used] / max(array[used].sum(), 1) for array in (clipped, pooled))
-            return float(np.sum(p * np.log(p / q.clip(1e-12))))
-
-        fewest = min(2**dtype.bits, len(magnitudes))
-        cuts = np.linspace(len(magnitudes), fewest, self.settings.observer.candidates).astype(int)
-        limit = float(min(cuts, key=divergence) * width)
-        return -limit, limit

@@ -9,7 +9,8 @@ from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
 from qforge.quant.annotate import Annotation
-from qforge.quant.layerwise.easy_quant import search_activation_scales
+from qforge.quant.layerwise.method import LayerMethod
+from qforge.quant.method import chosen_methods
 from qforge.quant.placement import place_types
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
@@ -26,7 +27,7 @@ def quantize(
     work_folder: Path | None = None,
     annotation: Annotation | None = None,
 ) -> QuantPlan:
-    """Equalisers change the graph, so they run before this. Caches spill into `work_folder`.
+    """Graph passes run before this. Caches spill into `work_folder`.
 
     `annotation` is what `place_types` gives, if the caller has it already. Its plan is filled in.
     """
@@ -35,9 +36,9 @@ def quantize(
     plan = annotation.plan
     if plan.groups or not scheme.computes_in_half:
         calibrate_ranges(network, annotation, samples, settings)
-    if settings.enable_easy_quant:
-        fixed = unclipped_groups(network.model.graph, annotation)
-        search_activation_scales(network, plan, samples, fixed, settings.easy_quant, seed)
+    fixed = unclipped_groups(network.model.graph, annotation)
+    for method in chosen_methods(settings, LayerMethod):
+        method(settings).refine_grids(network, plan, samples, fixed, seed)
     snap_grids(plan)
     if not plan.datapath.snaps:
         break_ties(network.nodes, plan)

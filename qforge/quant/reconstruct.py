@@ -14,32 +14,40 @@ from qforge.engine.cache import Storage
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
 from qforge.quant.annotate import Annotation
+from qforge.quant.block_method import BlockMethod, BlockProblem, try_on_block
 from qforge.quant.blocks import Block, find_blocks
 from qforge.quant.checkpoint import Checkpoint
 from qforge.quant.crops import WithCrops
-from qforge.quant.layerwise.easy_quant import EasyQuantWeights
 from qforge.quant.layerwise.fit import LayerFitter
-from qforge.quant.layerwise.method import BiasCorrection, LayerMethod, method_class
-from qforge.quant.layerwise.solver import Solver
+from qforge.quant.layerwise.method import LayerMethod
 from qforge.quant.learning.fisher import channel_importance
-from qforge.quant.learning.loop import BlockLearner, BlockTask
-from qforge.quant.learning.recipe import chosen_recipes
+from qforge.quant.learning.loop import Learning
+from qforge.quant.learning.loss import BlockLoss, Loss
+from qforge.quant.learning.rounding import WeightRounding
+from qforge.quant.method import MethodsIdentity, chosen_methods, learns
 from qforge.quant.ranges import unclipped_groups
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Streams
 from qforge.quant.weights import settle_bias
-from qforge.reuse.software import code_of
 
 
-def layer_methods(settings: QuantConfig, learns: bool) -> list[LayerMethod]:
-    solves = settings.enable_solver or (learns and settings.init == "solve")
-    switches: dict[type[LayerMethod], bool] = {
-        EasyQuantWeights: settings.enable_easy_quant and not solves,  # the solver searches scales itself
-        Solver: solves,
-        BiasCorrection: settings.enable_bias_correction,
-    }
-    chosen = [method for method, enabled in switches.items() if enabled]
-    return [method(settings) for method in (*chosen, *map(method_class, settings.extra_methods))]
+def _layer_methods(settings: QuantConfig) -> list[LayerMethod]:
+    methods = chosen_methods(settings, LayerMethod)
+    first = max((index for index, method in enumerate(methods) if method.starts_afresh), default=0)
+    return [method(settings) for method in methods[first:]]
+
+
+def _block_methods(settings: QuantConfig) -> list[BlockMethod]:
+    """A weight rounding gives way to one that is built on it, as AdaRound does to BRECQ."""
+    methods, chosen = [], [method for method in chosen_methods(settings) if method.fits_blocks]
+    for method in chosen:
+        if not issubclass(method, WeightRounding):
+            methods.append(method(settings))
+        elif fuller := [other for other in chosen if method in other.__mro__[1:]]:
+            events.note(f"{method.name} is part of {fuller[-1].name}, so it does not run by itself.")
+        else:
+            methods.append(Learning(settings, method))
+    return methods
 
 
 class Reconstruction:
@@ -48,9 +56,9 @@ class Reconstruction:
         self._annotation = annotation
         self._settings = settings
         self._seed = seed
-        recipes = chosen_recipes(settings)
-        self._methods = layer_methods(settings, learns=bool(recipes))
-        self._recipes = recipes if settings.finetune_epochs else []
+        self._layer_methods = _layer_methods(settings)
+        self._block_methods = _block_methods(settings) if learns(settings) else []
+        self._loss = [Loss, *chosen_methods(settings, Loss)][-1]
         self._unclipped = unclipped_groups(network.model.graph, annotation)
 
     def run(self, samples: Samples, work_folder: Path) -> None:
@@ -59,19 +67,19 @@ class Reconstruction:
         blocks = find_blocks(network.nodes, network.outputs, settings.finetune_block_size)
         while blocks and not self._quantized_layers(blocks[-1]):
             blocks.pop()
-        if not (blocks and (self._methods or self._recipes)):
+        if not (blocks and (self._layer_methods or self._block_methods)):
             return
         storage = Storage(network.device, int(settings.memory_budget_gb * 1e9 / 2), work_folder)
         views = WithCrops(samples, input_specs(network.model), settings.crops, self._seed)
         self._streams = Streams(network, self._annotation.plan, storage, len(views))
         # The solver must not see the samples that judge what is learned: it would look too good on them.
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
-        self._training = (len(samples) - held_out * bool(self._recipes)) * views.views
-        self._fitter = LayerFitter(self._streams, self._methods, settings, self._seed, self._training)
+        self._training = (len(samples) - held_out * bool(self._block_methods)) * views.views
+        self._fitter = LayerFitter(self._streams, self._layer_methods, settings, self._seed, self._training)
 
-        if not self._recipes:  # nothing looks back, so the streams need not wait at a block's start
+        if not self._block_methods:  # nothing looks back, so the streams need not wait at a block's start
             blocks = [piece for block in blocks for piece in block.by_layer()]
-        plan, methods = self._annotation.plan, code_of([type(method) for method in self._methods])
+        plan, methods = self._annotation.plan, MethodsIdentity(settings)
         checkpoint = Checkpoint(plan, NetworkIdentity(network), samples, settings, self._seed, methods)
         if checkpoint.finished:
             events.note(f"Resuming: {checkpoint.finished} of {len(blocks)} blocks are in the checkpoint.")
@@ -86,7 +94,7 @@ class Reconstruction:
     def _walk(self, blocks: list[Block], samples: Samples, checkpoint: Checkpoint) -> None:
         network = self._network
         self._importance: Tensors = {}
-        if self._recipes and self._settings.finetune.fisher:
+        if self._block_methods and self._settings.finetune.fisher:
             with seeded(self._seed, "Fisher"):
                 outputs = [name for block in blocks for name in block.outputs]
                 self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
@@ -105,29 +113,33 @@ class Reconstruction:
     def _pass(self, block: Block, before: Cut) -> Cut:
         """Past a block that is fitted already, in the very steps of `_cross`, so with the same bits."""
         streams, floats = self._streams, before.float
-        for piece in block.by_layer() if self._methods and self._quantized_layers(block) else [block]:
+        for piece in block.by_layer() if self._layer_methods and self._quantized_layers(block) else [block]:
             floats = streams.retrying(partial(streams.advance_float, piece, floats))
         return Cut(floats, streams.retrying(lambda: streams.advance_quantized(block, before.quantized)))
 
     def _cross(self, block: Block, before: Cut) -> Cut:
         streams, retrying = self._streams, self._streams.retrying
         ideals = {node: self._network.layer_parameters(node)[0] for node in self._quantized_layers(block)}
-        learns = bool(self._recipes and ideals)
-        if self._methods and ideals:
+        as_a_whole = bool(self._block_methods and ideals)
+        if self._layer_methods and ideals:
             after = before
             *leading, last = block.by_layer()
             for piece in leading:
                 after = self._cross_layer(piece, after, ideals)
-            after = self._cross_layer(last, after, ideals, quantized=not learns)
-            if not learns:
+            after = self._cross_layer(last, after, ideals, quantized=not as_a_whole)
+            if not as_a_whole:
                 return after
             targets = after.float
         else:
             targets = retrying(lambda: streams.advance_float(block, before.float))
-        if learns:
-            task = BlockTask(block, before, targets, ideals, self._free_groups(block), self._importance)
-            for recipe in self._recipes:
-                BlockLearner(streams, task, self._settings, self._seed, self._training).learn(recipe)
+        if as_a_whole:
+            loss = retrying(
+                partial(BlockLoss, self._loss, self._settings, streams, block, targets, self._importance)
+            )
+            free = self._free_groups(block)
+            problem = BlockProblem(streams, block, before, targets, ideals, free, loss, self._training)
+            for method in self._block_methods:
+                try_on_block(method, problem, self._seed)
         return Cut(targets, retrying(lambda: streams.advance_quantized(block, before.quantized)))
 
     def _cross_layer(

@@ -8,15 +8,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from qforge.core.graph import Samples
-from qforge.core.plan import QuantPlan
+from qforge.core.plan import Grid, QuantPlan
 from qforge.engine.cache import Cache, Encoding, Rows, Storage
 from qforge.engine.network import FLOAT, Network, Result, Tensors
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 
 Stream = dict[str, Cache]
+
+_ENDLESS = 1e30
+_MASKED = -5000.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,12 @@ def load(stream: Stream, names: list[str], rows: Rows) -> Tensors:
     return {name: stream[name][rows] for name in names}
 
 
+def is_signal(exact: Tensor, grid: Grid | None) -> Tensor:
+    """False where a float tensor holds a sentinel: an infinity, or a mask that its grid lets saturate."""
+    floor = min(_MASKED, 2 * grid.scale * (grid.dtype.qmin - grid.zero_point)) if grid else -_ENDLESS
+    return (exact > floor) & (exact < _ENDLESS)
+
+
 class Streams:
     """Moves streams past blocks. A stream is never changed: its caches go when nobody holds it."""
 
@@ -39,11 +49,11 @@ class Streams:
         self.samples = samples
         self.fake_quantized = FakeQuantized(network, plan)
 
-    def batches(self, block: Block | None = None, start: int = 0) -> Iterator[slice]:
+    def batches(self, block: Block | None = None, start: int = 0, stop: int | None = None) -> Iterator[slice]:
         """For `block`, or for the whole network."""
-        network = self.network
+        network, stop = self.network, stop or self.samples
         size = network.batch_size_for([*block.inputs, *block.written]) if block else network.batch_size
-        return (slice(first, min(first + size, self.samples)) for first in range(start, self.samples, size))
+        return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """When the device is full the caches leave it first, as a smaller batch does not help the solver."""
@@ -56,6 +66,10 @@ class Streams:
             rounded = {name: self.fake_quantized.write(name, tensor) for name, tensor in batch.items()}
             self._store(cut.quantized, rows, rounded, as_codes=True)
         return cut
+
+    def holds_sentinels(self, block: Block, stream: Stream, name: str) -> bool:
+        grid = self.plan.tensor_grid(name)
+        return not all(is_signal(stream[name][rows], grid).all() for rows in self.batches(block))
 
     def run_float(self, block: Block, stream: Stream, rows: slice, also: tuple[str, ...] = ()) -> Tensors:
         return self.network.run(block.nodes, load(stream, block.inputs, rows), [*block.outputs, *also], FLOAT)

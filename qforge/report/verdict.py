@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from qforge.analysis.diagnoses.diagnosis import Diagnosis, as_data
 from qforge.config.schema import BuildConfig, ModelType
-from qforge.quant.learning.recipe import chosen_recipes
+from qforge.quant.method import learns
 from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.figures import counted, figures_of, score, size
 
@@ -57,7 +57,7 @@ def advice(verdict: Verdict, metrics: Mapping[str, Any], config: BuildConfig) ->
     if metrics["diagnoses"] or verdict.grade != "poor" or config.model_type != ModelType.ONNX:
         return metrics["diagnoses"]
     quant, remedies = config.quant, []
-    if not (quant.enable_solver or chosen_recipes(quant)):
+    if not (quant.enable_solver or learns(quant)):
         message = "The solver has not been used. It chooses the rounding so as to undo earlier errors."
         remedies.append(
             Diagnosis("solver", message, {"quant.enable_solver": True, "quant.calibration_method": "MSE"})

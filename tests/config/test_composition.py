@@ -6,8 +6,10 @@ from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 
 from qforge.config import load_config
+from qforge.config.loading import load_with_flags
+from qforge.config.methods import SWITCHES
 from qforge.config.paths import CONF
-from qforge.config.schema import BuildConfig, ModelConfig
+from qforge.config.schema import BuildConfig, ModelConfig, QuantConfig
 from qforge.core.errors import UserError
 
 PRESETS = [
@@ -38,14 +40,37 @@ def write(path, content=""):
 
 def test_the_default_is_the_demo_with_the_schema_defaults(tmp_path):
     config = load_config()
-    assert config == BuildConfig(model=ModelConfig("demo"), output_dir=config.output_dir)
+    solve = QuantConfig(calibration_method="MSE", enable_rotation=True, enable_solver=True)
+    assert config == BuildConfig(model=ModelConfig("demo"), quant=solve, output_dir=config.output_dir)
     assert config.output_dir.startswith("outputs/")
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in ("quant=minmax", "target=ax650")])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name not in ("quant=solve", "target=ax650")])
 def test_every_preset_changes_something(preset):
-    assert load_config([preset, "output_dir=o"]) != BuildConfig(model=ModelConfig("demo"), output_dir="o")
+    assert load_config([preset, "output_dir=o"]) != load_config(["output_dir=o"])
+
+
+@pytest.mark.parametrize(
+    ("quant", "typed", "solves"),
+    [
+        ({"calibration_method": "KL", "enable_smooth_quant": False}, {}, True),
+        ({"calibration_method": "KL", "enable_smooth_quant": True}, {}, False),
+        ({"calibration_method": "KL", "enable_solver": False}, {}, False),
+        ({"calibration_method": "KL"}, {"quant.enable_solver": "false"}, False),
+    ],
+)
+def test_a_file_that_chooses_no_method_gets_the_solver(quant, typed, solves):
+    file = write("c.json", {"quant": quant})
+    for config in (load_config(file, [f"{k}={v}" for k, v in typed.items()]), load_with_flags(file, typed)):
+        assert (config.quant.enable_solver, config.quant.calibration_method) == (solves, "KL")
+        assert not config.quant.enable_rotation
+
+
+@pytest.mark.parametrize("preset", [name for name in PRESETS if name.startswith("quant=")])
+def test_a_preset_overrides_every_switch_of_a_file(preset):
+    file = write("c.json", {"quant": dict.fromkeys([*SWITCHES, "enable_auto"], True)})
+    assert load_config(file, [preset]).quant == load_config([preset]).quant
 
 
 def test_the_file_beats_default_groups():

@@ -7,9 +7,9 @@ from qforge.config import validate
 from qforge.config.inert import INERT
 from qforge.config.schema import BuildConfig, DataType, InputProcessor, LayerConfig, QuantConfig
 from qforge.config.tree import walk
-from qforge.config.unused import warn_about_unused_settings
 from qforge.config.validation import checked
 from qforge.core.errors import UserError
+from qforge.pipeline.unused import warn_about_unused_settings
 
 
 def test_a_config_made_in_python_gets_its_types(heard):

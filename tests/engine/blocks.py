@@ -5,7 +5,7 @@ from unittest import mock
 from qforge.config.methods import FinetuneSettings
 from qforge.config.schema import QuantConfig
 from qforge.engine.network import Network
-from qforge.quant.learning.loop import BlockLearner
+from qforge.quant.learning.loop import Learning
 from qforge.quant.quantize import quantize
 from tests.graphs import CPU, GENERIC, parse, random_samples
 
@@ -46,6 +46,6 @@ def plan_for(settings, device=CPU):
 
 def training_for(method, device=CPU, **finetune):
     trainings = []
-    with mock.patch.object(BlockLearner, "learn", lambda self, how: trainings.append(self.prepare(how, 4))):
+    with mock.patch.object(Learning, "fit", lambda self, block: trainings.append(self.prepare(block, 4))):
         plan_for(settings_for(method, **finetune), device)
     return trainings[0]

@@ -53,7 +53,7 @@ def test_a_replayed_step_trains_exactly_as_the_eager_one(method, plain_kernels, 
 def test_the_fused_kernels_pass_the_self_check(method, fused, device, heard):
     training = training_for(method, device)
     accelerated(training, STEPS, unrecorded)
-    assert type(training.model.arithmetic) is type(fused)
+    assert type(training.model.progress.arithmetic) is type(fused)
     assert not heard.warnings
 
 

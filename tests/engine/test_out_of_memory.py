@@ -9,7 +9,7 @@ import torch
 from qforge.analysis import assessment
 from qforge.engine.cache import Storage
 from qforge.engine.network import Network
-from qforge.quant.layerwise.solver import Solver
+from qforge.methods.solver import Solver
 from qforge.quant.learning.training import Training
 from tests.analysis.builds import small_cnn
 from tests.engine.blocks import plan_for, residual_unit, settings_for

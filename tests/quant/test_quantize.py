@@ -13,7 +13,7 @@ from qforge.core.errors import UserError
 from qforge.engine import network as engine
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
-from qforge.quant.equalize.equalizers import equalize
+from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
 from tests.graphs import (
     CPU,
@@ -311,6 +311,7 @@ CHANGES = {
 }
 TESTED_APART = {
     *("memory_budget_gb", "extra_methods", "observer.softmax_depth", "enable_auto", "enable_rotation"),
+    "protect",
     *("crops.fill_to", "crops.smallest", "crops.largest", "crops.mirror"),
     *("finetune.fast_path", "finetune.tf32"),  # they change only the speed, and only on a GPU
 }

@@ -12,7 +12,7 @@ import pytest
 from qforge.core import events
 from qforge.engine.ops import registry
 from qforge.pipeline import stages
-from qforge.quant.layerwise import method
+from qforge.quant import method
 from qforge.quant.reconstruct import Reconstruction
 from qforge.reuse import software
 from tests import stopping
@@ -146,7 +146,8 @@ def test_a_change_never_resumes(residual, change, monkeypatch):
 
 PLUGIN = """
 import shared_constants
-from qforge.quant.layerwise.method import BiasCorrection, register_method
+from qforge import register_method
+from qforge.methods.bias_correction import BiasCorrection
 
 @register_method("mine")
 class Mine(BiasCorrection):
@@ -161,7 +162,7 @@ def test_edited_plugin_code_never_resumes(residual, monkeypatch, request, edited
     (residual.folder / "my_method.py").write_text(PLUGIN)
     (residual.folder / "shared_constants.py").write_text("")
     monkeypatch.syspath_prepend(residual.folder)
-    monkeypatch.setattr(method, "_METHODS", {})
+    request.addfinalizer(lambda: method.METHODS.pop("mine"))
     request.addfinalizer(lambda: [sys.modules.pop(name) for name in ("my_method", "shared_constants")])
     settings = SOLVE | {"plugins": ["my_method"], "quant__extra_methods": ["mine"]}
     with interrupted_after(2):

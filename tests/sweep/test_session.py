@@ -8,8 +8,8 @@ from qforge import load_config
 from qforge.cli import main
 from qforge.config.hydra_state import in_plain_words
 from qforge.config.paths import CONF
-from qforge.config.unused import warn_about_unused_settings
 from qforge.core.locking import locked
+from qforge.pipeline.unused import warn_about_unused_settings
 from tests.sweep import stand_in
 from tests.sweep.stand_in import BROKEN, MISMATCH, REFUSED, read
 

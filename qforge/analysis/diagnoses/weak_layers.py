@@ -20,7 +20,7 @@ from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
 from qforge.quant.equalize.regions import find_regions
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.learning.recipe import chosen_recipes
+from qforge.quant.method import chosen_methods
 from qforge.quant.similarity import HEALTHY_DB, Similarity
 
 _SUSPECTS = 16  # each costs two runs of the model
@@ -89,7 +89,7 @@ def find_weak_layers(
     settings: dict[str, Any] = {}
     if entries := [entry for entry in entries if entry["layer_names"]]:
         settings[LAYER_CONFIGS] = entries
-    solves = quant.enable_solver or bool(chosen_recipes(quant) and quant.init == "solve")
+    solves = any(method.name == "Solver" for method in chosen_methods(quant))
     if narrow != weights and not solves:  # no wider type is left, so they must be rounded better
         settings["quant.enable_solver"] = True
     listed = "; ".join(f"the {cause.part} of {cause.node.name!r}, {cause.sqnr_db:.1f} dB" for cause in causes)

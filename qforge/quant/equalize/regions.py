@@ -1,6 +1,5 @@
 """Finds the sets of tensors whose channels can be rescaled, or even mixed, without changing the model."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -16,16 +15,10 @@ from qforge.core.graph import (
     on_cpu,
     shape_of,
 )
-
-_ELEMENTWISE = ("Relu", "LeakyRelu", "PRelu", "Identity")  # not ReLU6: its bound does not scale
-_SPATIAL = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
-_LINEAR = (
-    *("Add", "Sub", "AveragePool", "GlobalAveragePool", "ReduceMean", "Resize"),
-    *("Identity", "Flatten", "Reshape", "Squeeze"),
-)
+from qforge.core.op_traits import COMMUTES_WITH_SCALING, ELEMENTWISE, LINEAR, RESHAPES, SUMS
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
     """Dividing a channel in every writer, and multiplying it in every reader, cancels out."""
 
@@ -41,7 +34,7 @@ class Region:
         layers = [*self.writers, *self.readers]
         passed = [node for value in self.tensors if (node := value.producer()) and node not in self.writers]
         return all(has_weights(node) and attribute(node, "group", 1) == 1 for node in layers) and all(
-            node.op_type in _LINEAR for node in passed
+            node.op_type in LINEAR for node in passed
         )
 
 
@@ -105,14 +98,14 @@ def _joined(node: ir.Node, axis: int) -> list[ir.Value]:
     if not inputs or len(node.outputs) > 1:
         return []
     before, after = shape_of(inputs[0]), shape_of(output)
-    if node.op_type in ("Add", "Sub"):
+    if node.op_type in SUMS:
         return [*inputs, output] if all(len(shape_of(value)) == len(after) for value in inputs) else []
     if node.op_type == "ReduceMean":
         axes = constant_of(input_at(node, 1))
         passes = axes is not None and bool((axes % len(before) > axis).all()) and axes.size > 0
-    elif node.op_type in ("Flatten", "Reshape", "Squeeze"):
-        passes = before[: axis + 1] == after[: axis + 1] and math.prod(before[axis + 1 :]) == 1
-    else:
-        spatial = node.op_type in _SPATIAL and axis == 1 and not attribute(node, "extrapolation_value", 0)
-        passes = spatial or node.op_type in _ELEMENTWISE
+    elif node.op_type in RESHAPES:  # in memory order, each element stays in its channel
+        passes = before[: axis + 1] == after[: axis + 1]
+    else:  # pooling and resizing leave only the channels of an image apart
+        apart = node.op_type in ELEMENTWISE or (axis == 1 and not attribute(node, "extrapolation_value", 0))
+        passes = apart and node.op_type in COMMUTES_WITH_SCALING
     return [inputs[0], output] if passes else []

@@ -13,6 +13,7 @@ class Rescaler:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._changed: dict[tuple[ir.Node, int], np.ndarray] = {}
+        self.changed_regions: set[Region] = set()
 
     def writer_ranges(self, region: Region) -> np.ndarray:
         """The largest weight magnitude that makes each channel."""
@@ -32,6 +33,7 @@ class Rescaler:
 
     def divide(self, region: Region, divisors: np.ndarray) -> None:
         """Makes each channel of the region's tensors smaller by its divisor."""
+        self.changed_regions.add(region)
         divisors = divisors.astype(np.float32)
         for node in region.writers:
             view = self._by_channel(node, reads=False, to_write=True)
@@ -44,6 +46,7 @@ class Rescaler:
 
     def mix(self, region: Region, basis: np.ndarray) -> None:
         """Multiplies the channels of a linear region's tensors by an invertible matrix."""
+        self.changed_regions.add(region)
         for node in region.writers:
             [view] = self._by_channel(node, reads=False, to_write=True)
             view[...] = np.tensordot(basis, view, 1)
@@ -57,8 +60,6 @@ class Rescaler:
 
     def result(self) -> ir.Model:
         """A new model; the one given is left as it was."""
-        if not self._changed:
-            return self._model
         model = self._model.clone()
         graph = model.graph
         nodes = {node.name: node for node in graph}

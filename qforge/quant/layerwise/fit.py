@@ -19,7 +19,7 @@ from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.layerwise.statistics import Accumulator, Statistics
 from qforge.quant.seeds import seeded
-from qforge.quant.streams import Cut, Stream, Streams
+from qforge.quant.streams import Cut, Stream, Streams, is_signal
 from qforge.quant.weights import least_scale, settle_bias, snap_scale
 
 _CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # of unfolded patches held at a time
@@ -103,7 +103,9 @@ class LayerFitter:
                 x = streams.fake_quantized.read(node, 0, cut.quantized[source][rows])
                 y = results[output]
                 if shortcut:
-                    y = y + (cut.float[shortcut][rows] - cut.quantized[shortcut][rows])
+                    exact = cut.float[shortcut][rows]
+                    signal = is_signal(exact, streams.plan.tensor_grid(shortcut))
+                    y = y + torch.where(signal, exact - cut.quantized[shortcut][rows], 0.0)
                 accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
                 for half, own in enumerate(halves):
                     here = own[(own >= rows.start * matrix.positions) & (own < rows.stop * matrix.positions)]

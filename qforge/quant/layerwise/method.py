@@ -1,17 +1,18 @@
-"""What a layer-wise method is given and returns, and the hook to add one."""
+"""What a layer-wise method is given and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from qforge.config.schema import QuantConfig
-from qforge.core.errors import UserError, did_you_mean
-from qforge.core.plan import IntType
+from qforge.core.graph import Samples
+from qforge.core.plan import IntType, QuantPlan
+from qforge.engine.network import Network
 from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.layerwise.statistics import Statistics
+from qforge.quant.method import Method
 
 
 @dataclass(frozen=True)
@@ -85,40 +86,21 @@ class LayerProblem:
         return reduce(by_group.reshape(-1, len(self.least_scale)), 0)
 
 
-class LayerMethod:
+class LayerMethod(Method):
     """Layers come in execution order, each after all before it have been quantized."""
 
-    def __init__(self, settings: QuantConfig) -> None:
-        self.settings = settings
+    reads = (
+        "crops.* solver.*columns* solver.max_inputs solver.quick_bits solver.quick_inputs "
+        "solver.pooled_weight solver.correct_shortcut"
+    )
+    starts_afresh: ClassVar[bool] = False
+    """Whether `fit` ignores `current`, so that the layer methods before it need not run."""
+
+    def refine_grids(
+        self, network: Network, plan: QuantPlan, samples: Samples, fixed: Collection[str], seed: int
+    ) -> None:
+        """May change the activations' grids, but for the `fixed` groups, before any weight is rounded."""
 
     def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
         """Improves on `current`, which is nearest rounding or the previous method's answer."""
         raise NotImplementedError
-
-
-class BiasCorrection(LayerMethod):
-    def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
-        return problem.with_corrected_bias(current)
-
-
-_METHODS: dict[str, type[LayerMethod]] = {}
-_Class = TypeVar("_Class", bound=type[LayerMethod])
-
-
-def register_method(name: str) -> Callable[[_Class], _Class]:
-    """Class decorator: makes `quant.extra_methods=[name]` run this method."""
-
-    def register(method: _Class) -> _Class:
-        _METHODS[name] = method
-        return method
-
-    return register
-
-
-def method_class(name: str) -> type[LayerMethod]:
-    if name not in _METHODS:
-        raise UserError(
-            f"quant.extra_methods: no method {name!r} is registered; is its module in `plugins`?"
-            + did_you_mean(name, _METHODS)
-        )
-    return _METHODS[name]

@@ -8,7 +8,7 @@ from torch import Tensor
 from qforge.core.graph import Samples
 from qforge.core.operands import is_float
 from qforge.engine.network import Network, Tensors, Watch
-from qforge.quant.learning.objective import channel_dimension
+from qforge.quant.learning.loss import channel_dimension
 
 
 def channel_importance(network: Network, samples: Samples, names: Collection[str]) -> Tensors:

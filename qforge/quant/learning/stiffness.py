@@ -7,25 +7,28 @@ line between the two codes: a weaker term leaves the weight undecided, a stronge
 import torch
 from torch import Tensor
 
-from qforge.quant.learning.objective import Objective
-from qforge.quant.learning.parameters import CURVATURE_PER_STIFFNESS
+from qforge.quant.learning.loss import BlockLoss
+from qforge.quant.learning.rounding import CURVATURE_PER_STIFFNESS
 from qforge.quant.learning.training import Batch, BlockModel
 
 
-def set_stiffness(model: BlockModel, batches: list[Batch], objective: Objective) -> None:
+def set_stiffness(model: BlockModel, batches: list[Batch], loss: BlockLoss) -> None:
     """H is the mean squared gradient of random directions in the block's outputs."""
-    layers = model.layers.values()
-    latents = [layer.latent.requires_grad_() for layer in layers]
+    slopes = {each: slope for each in model.roundings.values() if (slope := each.slope()) is not None}
+    if not slopes:
+        return
+    latents = [rounding.layer.trained[0].requires_grad_() for rounding in slopes]
     totals = [torch.zeros_like(latent) for latent in latents]
     for batch in batches:
-        probe = objective.probe(model(batch))
-        for total, gradient in zip(
-            totals, torch.autograd.grad(probe, latents, materialize_grads=True), strict=True
-        ):
+        outputs = model(batch)
+        gradients = torch.autograd.grad(loss.probe(outputs), latents, materialize_grads=True)
+        for total, gradient in zip(totals, gradients, strict=True):
             total.addcmul_(gradient, gradient)
-    for layer, total in zip(layers, totals, strict=True):
-        layer.latent.requires_grad_(False)
-        layer.stiffness = _smoothed(total / layer.slope() ** 2) / (CURVATURE_PER_STIFFNESS * len(batches))
+    with torch.no_grad():
+        ratio = loss.against_squared_error(outputs, batch.targets)
+    for (rounding, slope), latent, total in zip(slopes.items(), latents, totals, strict=True):
+        latent.requires_grad_(False)
+        rounding.stiffness = _smoothed(total * ratio / slope**2) / (CURVATURE_PER_STIFFNESS * len(batches))
 
 
 def _smoothed(curvature: Tensor) -> Tensor:

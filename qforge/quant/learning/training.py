@@ -13,11 +13,12 @@ from qforge.config.schema import QuantConfig
 from qforge.core.plan import QuantPlan
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.network import Network, Tensors
+from qforge.quant.block_method import BlockProblem
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.layerwise.matrix import LayerMatrix
-from qforge.quant.learning.parameters import Annealing, LearnedGrid, LearnedLayer, RoundingLayer
-from qforge.quant.learning.recipe import Recipe
+from qforge.quant.learning.parameters import LearnedGrid
+from qforge.quant.learning.rounding import Progress, WeightRounding
 
 _RISE = 0.1  # of the steps. Adam's first steps move every weight by the full rate, all in concert
 
@@ -34,17 +35,16 @@ class BlockModel(FakeQuantized):
     """The block as it trains: the plan's structure, with learned weights and grids in place of its own."""
 
     def __init__(
-        self, network: Network, plan: QuantPlan, block: Block, layers: dict[ir.Node, LearnedLayer]
+        self, network: Network, plan: QuantPlan, block: Block, roundings: dict[ir.Node, WeightRounding]
     ) -> None:
         super().__init__(network, plan)
         names = {node.name for node in block.nodes}
         groups = [plan.tensors[name] for name in block.written if name in plan.tensors]
         groups += [group for edge, group in plan.edges.items() if edge.node in names]
         self.block = block
-        self.layers = layers
+        self.roundings = roundings
         self.grids = {group: LearnedGrid(plan.groups[group], network.device) for group in groups}
-        self.annealing = Annealing(*torch.tensor([2.0, 0.0], device=network.device).unbind())
-        self.arithmetic = Arithmetic()
+        self.progress = Progress(*torch.tensor([0.0, 2.0, 0.0], device=network.device).unbind())
         self.drop_probability = 0.0
 
     def __call__(self, batch: Batch) -> Tensors:
@@ -54,12 +54,12 @@ class BlockModel(FakeQuantized):
         return self._network.run(self.block.nodes, inputs, batch.targets, self)
 
     def round(self, group: str, tensor: Tensor) -> Tensor:
-        rounded = self.grids[group].round(tensor, self.arithmetic)
+        rounded = self.grids[group].round(tensor, self.progress.arithmetic)
         return self._drop(rounded, tensor) if self.drop_probability else rounded
 
     def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
-        layer = self.layers.get(node)
-        return layer.weight_and_bias(layer.steps(self.annealing, self.arithmetic)) if layer else None
+        rounding = self.roundings.get(node)
+        return rounding.layer.weight_and_bias(rounding.soft_steps(self.progress)) if rounding else None
 
     def _drop(self, rounded: Tensor, exact: Tensor) -> Tensor:
         """A fresh mask every time. One draw gives eight elements a byte each: random numbers are slow."""
@@ -75,24 +75,21 @@ class Training:
     def __init__(
         self,
         model: BlockModel,
-        recipe: Recipe,
+        kind: type[WeightRounding],
         settings: QuantConfig,
-        *,
-        free_groups: set[str],
-        samples: int,
-        error: Callable[[Tensors, Tensors], Tensor],
+        problem: BlockProblem,
         batch_for: Callable[[int], Batch],
     ) -> None:
         self.model = model
-        self._error = error
+        self._loss = problem.loss
         self._batch_for = batch_for
         self._batch = _map_batch(torch.clone, batch_for(0))
-        device = model.annealing.beta.device
+        device = model.progress.done.device
         self._schedule = _schedule(settings).to(device)
         self._position = torch.zeros(1, dtype=torch.long, device=device)
         self.losses = torch.zeros(settings.finetune_epochs, device=device)
 
-        self._groups = _parameter_groups(model, recipe, settings, free_groups, samples)
+        self._groups = _parameter_groups(model, kind, settings, problem)
         self._rates = [torch.tensor(group.peak_rate, device=device) for group in self._groups]
         self._parameters = [tensor.requires_grad_() for group in self._groups for tensor in group.tensors]
         self._initial = [parameter.detach().clone() for parameter in self._parameters]
@@ -109,7 +106,7 @@ class Training:
         return bool(self._parameters)
 
     def use(self, arithmetic: Arithmetic) -> None:
-        self.model.arithmetic = arithmetic
+        self.model.progress.arithmetic = arithmetic
 
     def load(self, step: int) -> None:
         """Copies that step's samples into the tensors that `step` reads."""
@@ -120,14 +117,17 @@ class Training:
                 tensor.copy_(fresh[name])
 
     def step(self) -> None:
-        rise, decay, beta, strength = self._schedule.index_select(0, self._position)[0]
-        self.model.annealing.beta.copy_(beta)
-        self.model.annealing.strength.copy_(strength)
+        rise, decay, done, beta, strength = self._schedule.index_select(0, self._position)[0]
+        progress = self.model.progress
+        progress.done.copy_(done)
+        progress.beta.copy_(beta)
+        progress.strength.copy_(strength)
         for group, rate in zip(self._groups, self._rates, strict=True):
             torch.mul(decay if group.decays else rise, group.peak_rate, out=rate)
         self._optimizer.zero_grad()
-        loss = self._error(self.model(self._batch), self._batch.targets)
-        loss.backward()
+        loss = self._loss(self.model(self._batch), self._batch.targets)
+        penalties = (rounding.penalty(progress) for rounding in self.model.roundings.values())
+        sum((penalty for penalty in penalties if penalty is not None), loss).backward()
         self._optimizer.step()
         self.losses.index_copy_(0, self._position, loss.detach()[None])
         self._position.add_(1).clamp_(max=len(self.losses) - 1)
@@ -158,16 +158,15 @@ def _map_batch(change: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
 
 
 def _schedule(settings: QuantConfig) -> Tensor:
-    """For each step: the rates without and with cosine decay, β, and the regulariser's strength."""
+    """For each step: the rates without and with cosine decay, then the fields of `Progress`."""
     constants = settings.finetune
     done = torch.arange(settings.finetune_epochs) / settings.finetune_epochs
     annealed = ((done - constants.warmup) / max(1 - constants.warmup, 1e-9)).clamp(min=0)
     beta = constants.beta_start + (constants.beta_end - constants.beta_start) * annealed
     strength = constants.regularization * constants.regularization_growth ** (annealed - 1)
     rise = (done / _RISE + 1 / settings.finetune_epochs).clamp(max=1)
-    return torch.stack(
-        [rise, rise * (1 + torch.cos(math.pi * done)) / 2, beta, strength * (done >= constants.warmup)], 1
-    )
+    decay = rise * (1 + torch.cos(math.pi * done)) / 2
+    return torch.stack([rise, decay, done, beta, strength * (done >= constants.warmup)], 1)
 
 
 class _Group(NamedTuple):
@@ -177,24 +176,22 @@ class _Group(NamedTuple):
 
 
 def _parameter_groups(
-    model: BlockModel, recipe: Recipe, settings: QuantConfig, free_groups: set[str], samples: int
+    model: BlockModel, kind: type[WeightRounding], settings: QuantConfig, problem: BlockProblem
 ) -> list[_Group]:
-    constants, layers = settings.finetune, model.layers.values()
+    constants, layers = settings.finetune, [rounding.layer for rounding in model.roundings.values()]
     groups = [_Group([layer.bias_shift for layer in layers], constants.bias_rate)]
-    for node, layer in model.layers.items():
+    for node, rounding in model.roundings.items():
         # With few patches for each input, quick weights only learn the samples by heart.
         matrix = LayerMatrix(node)
-        caution = 1 + constants.scarcity_slowdown * matrix.inputs / (matrix.positions * samples)
-        if isinstance(layer, RoundingLayer):  # at a falling rate, the last roundings would stay undecided
-            groups.append(_Group([layer.latent], constants.rounding_rate / caution, decays=False))
-        else:
-            groups.append(_Group([layer.latent], constants.weight_rate / caution))
+        caution = 1 + constants.scarcity_slowdown * matrix.inputs / (matrix.positions * problem.training)
+        groups.append(_Group(rounding.layer.trained, rounding.rate() / caution, kind.rate_decays))
 
-    grids = {name: grid for name, grid in model.grids.items() if recipe.learns_steps and name in free_groups}
+    free = problem.free_groups if kind.learns_grids else ()
+    grids = {name: grid for name, grid in model.grids.items() if name in free}
     if not model.plan.datapath.snaps:  # or the hardware would not have the scales that were learned
         groups.append(_Group([layer.log_gain for layer in layers], constants.weight_scale_rate))
         groups.append(_Group([grid.log_gain for grid in grids.values()], constants.step_rate))
-    if recipe.learns_offsets:
+    if kind.learns_zero_points:
         offsets = [grid.offset for name, grid in grids.items() if not model.plan.groups[name].dtype.signed]
         groups.append(_Group(offsets, constants.offset_rate))
     scaled = (group._replace(peak_rate=group.peak_rate * settings.finetune_lr) for group in groups)

@@ -104,5 +104,5 @@ def test_a_bias_that_a_method_makes_huge_still_fits():
 
 
 def test_an_unknown_method_points_to_plugins():
-    with pytest.raises(UserError, match=r"no method 'test_calback'.*plugins.*'test_callback'"):
+    with pytest.raises(UserError, match=r"no 'test_calback'.*plugins.*'test_callback'"):
         calibrated(residual(), random_samples(residual(), 1), extra_methods=["test_calback"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from qforge.quant.layerwise.lattice import descend, round_with_feedback
+from qforge.methods.lattice import descend, round_with_feedback
 
 WIDTHS = [1, 5, 64, 150]
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from qforge.quant.equalize import rotation
+from qforge.methods import rotation
 from tests.graphs import calibrated, parse, random_samples, sqnr_db
-from tests.quant.equalize.test_equalizers import assert_same_outputs, equalized, weight_of
+from tests.methods.test_equalizers import assert_same_outputs, equalized, weight_of
 from tests.quant.models import SAME
 
 WIDTH = 16

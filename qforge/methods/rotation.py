@@ -6,27 +6,36 @@ random, which spreads each outlying weight over all channels (as in QuaRot, arXi
 """
 
 import numpy as np
+import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
 from qforge.quant.equalize.regions import Region
-from qforge.quant.equalize.rescaler import Rescaler
+from qforge.quant.graph_pass import GraphPass, GraphProblem
+from qforge.quant.method import register_method
 
 _DAMPING = 1e-3  # of the mean eigenvalue. It bounds how far T stretches a direction that one side ignores
 
 
-def rotate(region: Region, rescaler: Rescaler, settings: QuantConfig) -> bool:
-    """False, with nothing changed, if the weights round better as they are, as sparse ones do."""
-    writers = [rescaler.writer_weights(node)[0].astype(np.float64) for node in region.writers]
-    readers = [rescaler.reader_weights(node)[0].astype(np.float64) for node in region.readers]
+@register_method("Rotation")
+class Rotation(GraphPass):
+    def rewrite(self, problem: GraphProblem) -> ir.Model | None:
+        for region in problem.regions:
+            if region.is_linear:
+                _rotate(region, problem, self.settings)
+        return problem.rescaled()
+
+
+def _rotate(region: Region, problem: GraphProblem, settings: QuantConfig) -> None:
+    """Changes nothing if the weights round better as they are, as sparse ones do."""
+    writers = [problem.writer_weights(node)[0].astype(np.float64) for node in region.writers]
+    readers = [problem.reader_weights(node)[0].astype(np.float64) for node in region.readers]
     if not (any(map(np.any, writers)) and any(map(np.any, readers))):
-        return False
+        return
     basis = _random_rotation(region.channels) @ _balancing(_damped(_gram(writers)), _damped(_gram(readers)))
     inverse = np.linalg.inv(basis)
     rotated = [np.tensordot(basis, w, 1) for w in writers], [np.tensordot(inverse.T, v, 1) for v in readers]
-    if _product_error(*rotated, settings) >= _product_error(writers, readers, settings):
-        return False
-    rescaler.mix(region, basis)
-    return True
+    if _product_error(*rotated, settings) < _product_error(writers, readers, settings):
+        problem.mix(region, basis)
 
 
 def _gram(weights: list[np.ndarray]) -> np.ndarray:

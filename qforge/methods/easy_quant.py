@@ -16,6 +16,7 @@ from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+from qforge.quant.method import register_method
 from qforge.quant.seeds import seeded
 
 
@@ -27,10 +28,37 @@ def _ratios(constants: EasyQuantSettings) -> list[float]:
     ]
 
 
-class EasyQuantWeights(LayerMethod):
-    """The cosine comes from the layer's statistics, so no candidate needs the layer to be run."""
+@register_method("EasyQuant")
+class EasyQuant(LayerMethod):
+    reads = "easy_quant.*"
+
+    def refine_grids(
+        self, network: Network, plan: QuantPlan, samples: Samples, fixed: Collection[str], seed: int
+    ) -> None:
+        """Rescales each group that layers read, once for all its readers, in one pass of the float model."""
+        constants = self.settings.easy_quant
+
+        @torch.no_grad()
+        def measure() -> _Cosines:
+            cosines = _Cosines(network, plan, fixed, constants, len(samples))
+            with seeded(seed, "EasyQuant"):
+                for batch in network.tracked_batches(samples, "EasyQuant"):
+                    network.forward(batch, cosines, keep=())
+            return cosines
+
+        scores: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=network.device))
+        for node, (yy, ye, ee) in network.retrying(measure).sums.items():
+            group = plan.edges[Edge(name_of(node), 0)]
+            cosine = ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
+            # Clipping that only shrinks the output keeps its cosine, so the error must not grow either.
+            scores[group] = scores[group] + cosine.masked_fill(ee > ee[0], -math.inf)
+        for group, score in scores.items():
+            grid = plan.groups[group]
+            scale = torch.tensor(grid.scale * _ratios(constants)[int(score.argmax())], dtype=torch.float32)
+            plan.groups[group] = replace(grid, scale=scale.item())
 
     def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
+        """The cosine comes from the layer's statistics, so no candidate needs the layer to be run."""
         covariance = problem.statistics.input_covariance
         with_output = problem.weight @ covariance + problem.statistics.error_covariance
         scales = [
@@ -61,36 +89,6 @@ class EasyQuantWeights(LayerMethod):
         )
         scale = problem.adopt(fitted, scale)
         return problem.with_corrected_bias(replace(current, steps=steps, scale=scale))
-
-
-def search_activation_scales(
-    network: Network,
-    plan: QuantPlan,
-    samples: Samples,
-    fixed: Collection[str],
-    constants: EasyQuantSettings,
-    seed: int,
-) -> None:
-    """Rescales each group that layers read, once for all its readers, in one pass of the float model."""
-
-    @torch.no_grad()
-    def measure() -> _Cosines:
-        cosines = _Cosines(network, plan, fixed, constants, len(samples))
-        with seeded(seed, "EasyQuant"):
-            for batch in network.tracked_batches(samples, "EasyQuant"):
-                network.forward(batch, cosines, keep=())
-        return cosines
-
-    scores: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=network.device))
-    for node, (yy, ye, ee) in network.retrying(measure).sums.items():
-        group = plan.edges[Edge(name_of(node), 0)]
-        cosine = ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
-        # Clipping that only shrinks the output keeps its cosine, so the error must not grow either.
-        scores[group] = scores[group] + cosine.masked_fill(ee > ee[0], -math.inf)
-    for group, score in scores.items():
-        grid = plan.groups[group]
-        scale = torch.tensor(grid.scale * _ratios(constants)[int(score.argmax())], dtype=torch.float32)
-        plan.groups[group] = replace(grid, scale=scale.item())
 
 
 class _Cosines(Hooks):

@@ -8,13 +8,18 @@ into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued optimum
 import torch
 from torch import Tensor
 
-from qforge.quant.layerwise.lattice import descend, round_with_feedback
+from qforge.methods.lattice import descend, round_with_feedback
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+from qforge.quant.method import register_method
 
 _Grid = tuple[Tensor, Tensor]  # scales and zero points
 
 
+@register_method("Solver")
 class Solver(LayerMethod):
+    reads = "solver.*"
+    starts_afresh = True
+
     def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
         constants = self.settings.solver
         order, hessian, factor = self._factorize(problem)

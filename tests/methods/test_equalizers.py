@@ -4,7 +4,7 @@ import pytest
 from qforge.core.errors import CheckFailed
 from qforge.engine.network import Network
 from qforge.quant.equalize import regions
-from qforge.quant.equalize.equalizers import equalize
+from qforge.quant.graph_pass import equalize
 from tests.graphs import CPU, calibrated, parse, quant_config, random_samples, run_onnx_runtime, sqnr_db
 from tests.quant.models import SAME, every_layer, residual, transformer
 
@@ -104,7 +104,7 @@ def test_relu6_is_never_swapped_for_relu(switches):
 
 
 def test_a_rewrite_that_changes_the_output_is_caught(monkeypatch):
-    monkeypatch.setattr(regions, "_ELEMENTWISE", ("Sigmoid",))
+    monkeypatch.setattr(regions, "COMMUTES_WITH_SCALING", {"Sigmoid"})
     with pytest.raises(CheckFailed, match="changed the float model's output 'y'"):
         equalized(after_an_uneven_layer(STOPS["sigmoid"][0]), enable_equalization=True)
 
@@ -114,7 +114,7 @@ def test_all_three_compose(model, heard):
     result = equalized(model(), **{key: value for on in EQUALIZERS.values() for key, value in on.items()})
     assert_same_outputs(model(), result)
     assert [note.split(":")[0] for note in heard.notes] == [
-        "Cross-layer equalisation", "SmoothQuant", "Channel balancing",
+        "Equalization", "SmoothQuant", "Balancing",
     ]  # fmt: skip
 
 

@@ -1,0 +1,139 @@
+"""What a method that fits a whole block is given, and the judging that keeps or drops its answer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qforge.config.schema import QuantConfig
+from qforge.core import events
+from qforge.core.graph import name_of
+from qforge.core.plan import QuantPlan
+from qforge.engine.network import Tensors
+from qforge.quant.blocks import Block
+from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.learning.loss import BlockLoss
+from qforge.quant.method import Method
+from qforge.quant.seeds import seeded
+from qforge.quant.streams import Cut, Stream, Streams, load
+from qforge.quant.weights import settle_bias, snap_grids
+
+
+@dataclass(frozen=True)
+class BlockProblem:
+    streams: Streams
+    block: Block
+    before: Cut
+    targets: Stream
+    """The float model's tensors after the block."""
+    ideals: dict[ir.Node, Tensor]
+    """For each quantized layer, the real weights that its codes stand for."""
+    free_groups: set[str]
+    """The groups whose grids may still change."""
+    loss: BlockLoss
+    training: int
+    """How many samples, from the first, a method may see. The rest judge its answer."""
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def layers(self) -> list[str]:
+        return [name_of(node) for node in self.ideals]
+
+    def draft(self) -> QuantPlan:
+        """A copy of the plan so far, in which `weights[layer]` and `groups[free group]` may be replaced."""
+        plan = self.streams.plan
+        return replace(plan, groups=dict(plan.groups), weights=dict(plan.weights))
+
+    def outputs(self, plan: QuantPlan, held_out: bool = False) -> Iterator[tuple[Tensors, Tensors]]:
+        """For each batch of the training samples, the block's outputs under `plan` and in the float model."""
+        network, block, names = self.streams.network, self.block, self.loss.outputs
+        hooks = FakeQuantized(network, plan)
+        start, stop = (self.training, None) if held_out else (0, self.training)
+        for rows in self.streams.batches(block, start, stop):
+            inputs = load(self.before.quantized, block.inputs, rows)
+            yield network.run(block.nodes, inputs, names, hooks), load(self.targets, names, rows)
+
+    @torch.no_grad()
+    def error(self, plan: QuantPlan, held_out: bool = False) -> float:
+        """The loss under `plan`, summed over the training samples."""
+        return self.streams.retrying(
+            lambda: sum(
+                self.loss(outputs, targets).item() * len(next(iter(targets.values())))
+                for outputs, targets in self.outputs(plan, held_out)
+            )
+        )
+
+
+class BlockMethod(Method):
+    """Blocks come in execution order, each after the layer methods have been through it."""
+
+    reads = (
+        "init crops.* finetune_epochs finetune_block_size finetune.holdout finetune.fisher "
+        "finetune.pooled_weight"
+    )
+    fits_blocks = True
+
+    def fit(self, problem: BlockProblem) -> QuantPlan | None:
+        """A changed `problem.draft()`, or None if it has nothing to offer."""
+        raise NotImplementedError
+
+
+def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
+    """Takes the method's answer into the plan, unless the held-out samples show that it is no better."""
+    title, plan = f"{method.name} {problem.name}", problem.streams.plan
+    try:
+        with seeded(seed, f"{method.name}/{problem.name}"):
+            answer = method.fit(problem) if problem.loss.outputs else None
+    except FloatingPointError:
+        events.note(f"{title}: rolled back, as training diverged.")
+        return
+    if answer is None:
+        events.note(f"{title}: nothing to learn.")
+        return
+    answer = _settled(title, answer, problem, method.settings)
+    judged = problem.training < problem.streams.samples
+    before, after = (problem.error(each, held_out=judged) for each in (plan, answer))
+    kept = after < before or (not judged and math.isfinite(after))
+    gain = 10 * math.log10(max(before, 1e-30) / max(after, 1e-30)) if math.isfinite(after) else -math.inf
+    events.note(
+        f"{title}: {'kept' if kept else 'rolled back'}, {gain:+.2f} dB"
+        f" on {'held-out' if judged else 'training'} samples."
+    )
+    if kept:
+        plan.groups.update(answer.groups)
+        plan.weights.update(answer.weights)
+
+
+def _settled(title: str, answer: QuantPlan, problem: BlockProblem, settings: QuantConfig) -> QuantPlan:
+    """The answer as the hardware can hold it. A method's slip must not reach the exporters."""
+    plan, settled = problem.streams.plan, problem.draft()
+    grids = {name: grid for name, grid in answer.groups.items() if grid != plan.groups.get(name)}
+    layers = {name for name, layer in answer.weights.items() if layer is not plan.weights.get(name)}
+    if foreign := sorted((grids.keys() - problem.free_groups) | layers.difference(problem.layers)):
+        raise ValueError(f"{title}: {foreign[0]!r} is not among the block's layers and free groups")
+    for name, grid in grids.items():
+        dtype = plan.groups[name].dtype
+        zeros = (0,) if dtype.signed else range(dtype.qmax + 1)
+        if not (grid.dtype == dtype and 0 < grid.scale < math.inf and grid.zero_point in zeros):
+            raise ValueError(f"{title}: {name!r} must stay a {dtype} grid with a positive scale")
+        settled.groups[name] = replace(grid, scale=float(np.float32(grid.scale)))
+    if grids:
+        snap_grids(settled)
+    for node, name in zip(problem.ideals, problem.layers, strict=True):
+        layer, dtype = answer.weights[name], plan.weights[name].dtype
+        on_grid = np.array_equal(layer.codes, layer.codes.round().clip(dtype.qmin, dtype.qmax))
+        if not (on_grid and (layer.scale > 0).all() and np.isfinite([*layer.scale, *layer.bias]).all()):
+            raise ValueError(
+                f"{title}: steps must be whole and within {dtype}, scales positive, and biases finite"
+            )
+        codes, scale, bias = layer.codes, layer.scale.astype(np.float32), layer.bias.astype(np.float32)
+        layer = replace(layer, codes=codes.astype(dtype.storage, order="C"), scale=scale, bias=bias)
+        settled.weights[name] = settle_bias(node, layer, settled, settings)
+    return settled
