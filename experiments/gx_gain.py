@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
+from qforge.quant.equalize.equalizers import equalize
 
 from qforge import load_config
 from qforge.config import BuildConfig
@@ -19,7 +20,6 @@ from qforge.data import open_calibration, open_evaluation
 from qforge.engine.network import FLOAT, Hooks, Network
 from qforge.frontend import load_model
 from qforge.models import resolve_model
-from qforge.quant.equalize.equalizers import equalize
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.quantize import quantize
 from qforge.quant.similarity import Similarity
@@ -91,7 +91,7 @@ def main() -> None:
     print("| Model | Core | `quant=minmax` | `quant=solve` |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         write_spotter(spotter := Path(folder, "spotter.onnx"))
-        demo = [f"calibration.size={count}", f"eval.size={count}"]
+        demo = [f"calibration.size={count}", f"eval.size={count}", "calibration.spread=false"]
         for title, model in (("Demo", demo), ("Keyword spotter", [f"input={spotter}"])):
             for core, settings in CORES.items():
                 configs = (load_config([*model, *settings, f"quant={name}"]) for name in ("minmax", "solve"))

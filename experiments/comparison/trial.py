@@ -68,6 +68,7 @@ class Bench:
             f"input={self.model}",
             f"calibration.dataset={self.calibration}",
             f"calibration.size={_CALIBRATION_SIZE}",
+            "calibration.spread=false",  # the first files, which any other tool can be given too
             f"calibration.mean={mean}",
             f"calibration.std={std}",
             "calibration.fit=center_crop",
@@ -79,7 +80,9 @@ class Bench:
         """The first images by name; of class folders, some from each."""
         by_class = self.validation.is_dir() and any(path.is_dir() for path in self.validation.iterdir())
         chosen = [f"eval.dataset={self.validation}", f"eval.size={self.count if by_class else -1}"]
-        samples = open_evaluation(qforge.load_config(overrides=[*self._settings, *chosen]), _INPUT)
+        config = qforge.load_config(overrides=[*self._settings, *chosen])
+        config.calibration.spread = by_class
+        samples = open_evaluation(config, _INPUT)
         assert samples is not None
         return samples
 

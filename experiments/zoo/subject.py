@@ -33,6 +33,7 @@ class Subject:
         config.quant.state_pairs = self.task.state_pairs
         config.calibration.dataset = str(self._dataset(split))
         config.calibration.size = self._size(split)
+        config.calibration.spread = False  # the first files, which any other tool can be given too
         config.calibration.format = DataFormat.Numpy if self.task.make else DataFormat.Image
         return config
 

@@ -9,7 +9,6 @@ from qforge.analysis.build_data import BuildData
 from qforge.analysis.diagnoses.diagnosis import Diagnosis, as_data
 from qforge.analysis.diagnoses.masks import find_mask_constants
 from qforge.analysis.diagnoses.mixed_ranges import Slice, find_mixed_ranges, score_slices
-from qforge.analysis.diagnoses.normalization import find_wrong_normalization
 from qforge.analysis.diagnoses.weak_layers import find_causes, find_outlier_channels, find_weak_layers
 from qforge.analysis.evaluation import evaluate
 from qforge.analysis.layers import LayerError, find_layers, layer_errors
@@ -95,7 +94,6 @@ class Assessment:
         network, plan, data, settings = self.network, self.plan, self.data, self.config.quant
         if self.config.model_type != ModelType.ONNX:
             return  # no setting changes scales that were given
-        yield from find_wrong_normalization(self.original, data, self.config)
         yield from find_mixed_ranges(network, plan, slices)
         yield from find_mask_constants(network, plan)
         if settings.precision_analysis:

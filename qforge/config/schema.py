@@ -270,15 +270,24 @@ class CalibrationConfig:
     color: ColorSpace | None = setting(
         None, "Replaces every input's `tensor_format`.", choices=_TENSOR_FORMATS
     )
-    fit: str = setting(
-        "stretch",
-        "How an image is brought to the input's size.",
+    fit: str | None = setting(
+        None,
+        "How an image is brought to the input's size. If unset, as the model's metadata says, or `stretch`.",
         choices=("stretch", "center_crop", "letterbox"),
     )
     crop_ratio: float = setting(
         0.875, "The share of the shorter side that `center_crop` keeps.", minimum=0.01, maximum=1
     )
-    shuffle: bool = setting(False, "Let `seed` choose the samples; off, they are the first ones.")
+    resize: str = setting(
+        "pillow",
+        "Whose bilinear filter resizes images. OpenCV's does not antialias.",
+        choices=("pillow", "opencv"),
+    )
+    check_scale: bool = setting(True, "Refuse images on another scale than the first layer was trained for.")
+    spread: bool = setting(
+        True, "Take samples from all over a dataset; off, they are the first ones by name."
+    )
+    shuffle: bool = setting(False, "Let `seed` choose the calibration samples.")
 
 
 @dataclass
@@ -287,6 +296,9 @@ class EvalConfig:
         "", "Held-out samples: an archive or folder, with `labels.txt` or class folders for top-1."
     )
     size: int = setting(-1, "The most samples to evaluate; -1 for all.", minimum=-1)
+    class_names: list[str] = setting(
+        [], "The model's classes in order, for labels that are names. If empty, those in its metadata."
+    )
     task: str = setting(
         "auto",
         "What the outputs mean, and so how they are judged.",

@@ -1,5 +1,7 @@
 """A tar file, a zip file or a folder, read member by member. Nothing is extracted."""
 
+import bz2
+import gzip
 import lzma
 import os
 import posixpath
@@ -9,14 +11,16 @@ import tarfile
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.data import text
+from qforge.core.files import text_of
+from qforge.data.names import member_name, natural_order
 
 MAX_MEMBER_BYTES = 512 << 20
 MAX_MEMBERS = 2_000_000
@@ -30,18 +34,25 @@ DAMAGED = (
 """What the standard library raises on a bad archive."""
 
 _MAX_TAR_HEADER_BYTES = 1 << 20
-_TAR_EXTENSIONS = (b"x", b"X", b"g", tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
-_COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_TAR_OPENERS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _UTF8_NAME = 0x800  # a zip entry's flag
 
 
-def open_archive(location: str) -> "Archive":
+def local_path(location: str) -> Path:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", location):
         raise UserError(f"{location} is a remote path. Download the dataset and give its local path.")
-    path = Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    with _naming(str(path)):
+    return Path(os.path.expanduser(location))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def open_archive(location: str) -> "Archive":
+    path = local_path(location)
+    with naming(str(path)):
         if path.is_dir():
-            return Folder(path)
+            return Files(path, files_in(path))
         if not path.is_file():
             raise UserError(f"The dataset {path} does not exist.")
         # Tar first: a tar file whose last member is an .npz also looks like a zip file.
@@ -68,14 +79,18 @@ class Archive(ABC):
         self.path = path
         self._sizes: dict[str, int] = {}
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
-        """The files in name order, without hidden ones."""
-        return sorted(self._sizes)
+        """The files in name order, numbers by their value, without hidden ones."""
+        return sorted(self._sizes, key=natural_order)
 
     @abstractmethod
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
         """The contents of `names`, in that order."""
+
+    def text(self, name: str) -> str:
+        (content,) = self.read([name])
+        return text_of(content, self.path if self.path.name == posixpath.basename(name) else self.path / name)
 
     def describe(self, name: str) -> str:
         return f"{name} in {self.path}"
@@ -95,18 +110,21 @@ class Archive(ABC):
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
         self._refuse_oversized(name, self._sizes[name])
-        with _naming(self.describe(name)):
+        with naming(self.describe(name)):
             yield
 
 
-class Folder(Archive):
-    def __init__(self, path: Path) -> None:
+class Files(Archive):
+    """Files on disk: those of a folder, or those that the file `path` names."""
+
+    def __init__(self, path: Path, files: Mapping[str, Path]) -> None:
         super().__init__(path)
-        self._files: dict[str, Path] = {}
-        for file in _files_under(path, frozenset()):
-            name = text.member_name(file.relative_to(path).as_posix())
-            self._files[name] = file
+        self._files = files
+        for name, file in files.items():
             self._list(name, file.stat().st_size if file.exists() else 0)
+
+    def describe(self, name: str) -> str:
+        return super().describe(name) if self.path.is_dir() else str(self._files[name])
 
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
         for name in names:
@@ -125,7 +143,7 @@ class Zip(Archive):
             self._list(name, entry.file_size)
 
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
-        with _naming(str(self.path)), zipfile.ZipFile(self.path) as file:
+        with naming(str(self.path)), zipfile.ZipFile(self.path) as file:
             for name in names:
                 with self._reading(name), file.open(self._entries[name]) as member:
                     data = member.read(self._sizes[name] + 1)  # one more reaches the end and its checksum
@@ -135,14 +153,13 @@ class Zip(Archive):
 class Tar(Archive):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with path.open("rb") as file:
-            self._compressed = file.read(8).startswith(_COMPRESSION_MARKS)
+        self._compressed = _tar_opener(path) is not open
         self._entries: dict[str, tarfile.TarInfo] = {}
         self._held: dict[str, bytes] = {}
         links: dict[str, str] = {}
-        with _open_tar(path) as file:
-            for entry in file:
-                name = text.member_name(entry.name)
+        with _tar_stream(path) as stream:
+            for entry in _tar_entries(stream, path):
+                name = member_name(entry.name)
                 if self._compressed:  # even passing over a member means inflating it
                     self._refuse_oversized(name, entry.size)
                 if entry.isfile():
@@ -150,12 +167,15 @@ class Tar(Archive):
                     self._list(name, entry.size)
                 elif entry.islnk() or entry.issym():
                     folder = posixpath.dirname(name) if entry.issym() else ""
-                    links[name] = text.member_name(posixpath.normpath(posixpath.join(folder, entry.linkname)))
-            self._check_end(file)
+                    links[name] = member_name(posixpath.normpath(posixpath.join(folder, entry.linkname)))
         self._follow(links)
 
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
-        with _naming(str(self.path)), _open_tar(self.path) as file:
+        with (
+            naming(str(self.path)),
+            _tar_stream(self.path) as stream,
+            tarfile.TarFile(fileobj=stream) as file,
+        ):
             if not self._compressed:
                 yield from (self._content(file, name) for name in names)
                 return
@@ -185,15 +205,6 @@ class Tar(Archive):
             assert member is not None
             return member.read()
 
-    def _check_end(self, file: tarfile.TarFile) -> None:
-        """tarfile takes a cut or damaged header for the end of the archive, without a word."""
-        assert file.fileobj is not None
-        cut_short = file.fileobj.tell() < file.offset + tarfile.BLOCKSIZE
-        rest = file.fileobj.read(1 << 20)  # normally all that is left, so gzip's checksum is checked too
-        if cut_short or any(rest[: tarfile.BLOCKSIZE]):
-            last = next(reversed(self._entries), "its start")
-            raise UserError(f"{self.path} is cut short or damaged after {last}.")
-
     def _follow(self, links: dict[str, str]) -> None:
         for name, target in links.items():
             if target in self._entries:
@@ -206,32 +217,55 @@ class Tar(Archive):
             )
 
 
-class _TarEntry(tarfile.TarInfo):
-    """tarfile believes any size: it allocates a long header's, and a negative one sends it in circles."""
+class _HeaderReader:
+    """What tarfile reads the headers through. It believes any size, and would allocate a long header's."""
 
-    def _proc_member(self, file: tarfile.TarFile) -> tarfile.TarInfo:  # the hook that it offers subclasses
-        if self.size < 0 or (self.type in _TAR_EXTENSIONS and self.size > _MAX_TAR_HEADER_BYTES):
-            raise ValueError(f"a header gives the size {self.size:,}")
-        entry: tarfile.TarInfo = super()._proc_member(file)  # type: ignore[misc]
-        if entry.size < 0 or file.offset <= self.offset:
-            raise ValueError("a header gives a negative size")
-        return entry
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.seek, self.tell = stream.seek, stream.tell
+        self.last = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_TAR_HEADER_BYTES:
+            raise ValueError(f"a header gives the size {size:,}")
+        self.last = self._stream.read(size)
+        return self.last
 
 
-def _open_tar(path: Path) -> tarfile.TarFile:
-    return tarfile.open(path, tarinfo=_TarEntry)
+def _tar_entries(stream: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
+    reader = _HeaderReader(stream)
+    last = None
+    for entry in tarfile.TarFile(fileobj=cast(IO[bytes], reader)):
+        if entry.size < 0 or (last and entry.offset <= last.offset):  # tarfile would go round in circles
+            raise ValueError("a header gives the size of a file as less than 0")
+        yield (last := entry)
+    # tarfile takes a cut or damaged header for the end of the archive, without a word.
+    rest = stream.read(1 << 20)  # normally all that is left, so gzip's checksum is checked too
+    if reader.last != bytes(tarfile.BLOCKSIZE) or any(rest[: tarfile.BLOCKSIZE]):
+        raise UserError(f"{path} is cut short or damaged after {last.name if last else 'its start'}.")
+
+
+def _tar_opener(path: Path) -> Callable[..., Any]:
+    with path.open("rb") as file:
+        start = file.read(8)
+    return next((opener for mark, opener in _TAR_OPENERS.items() if start.startswith(mark)), open)
+
+
+def _tar_stream(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], _tar_opener(path)(path, "rb"))
 
 
 def _is_tar(path: Path) -> bool:
     try:
-        with _open_tar(path):
-            return True
+        with _tar_stream(path) as stream:
+            next(_tar_entries(stream, path), None)
     except tarfile.TarError:
         return False
+    return True
 
 
 @contextmanager
-def _naming(what: str) -> Iterator[None]:
+def naming(what: str) -> Iterator[None]:
     try:
         yield
     except DAMAGED as error:
@@ -240,6 +274,11 @@ def _naming(what: str) -> Iterator[None]:
 
 def _is_hidden(part: str) -> bool:
     return part == "__MACOSX" or (part.startswith(".") and part != "..")
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    files = _files_under(folder, frozenset())
+    return {member_name(file.relative_to(folder).as_posix()): file for file in files}
 
 
 def _files_under(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
@@ -256,9 +295,7 @@ def _files_under(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS and Windows store names in their own encoding and do not say which."""
+    """macOS stores UTF-8 without saying so. Other bytes are kept as they are, as in a folder's names."""
     if entry.flag_bits & _UTF8_NAME:
-        return text.member_name(entry.filename)
-    stored = entry.orig_filename.encode("cp437")
-    from_windows = entry.create_system == 0
-    return text.member_name(stored.decode(text.CODE_PAGE, "replace") if from_windows else text.decode(stored))
+        return member_name(entry.filename)
+    return member_name(entry.orig_filename.encode("cp437").decode(errors="surrogateescape"))

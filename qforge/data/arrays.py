@@ -51,14 +51,36 @@ class ArrayDecoder:
         raise UserError(f"it has no array for the input {spec.name!r}, only {sorted(arrays)}.{hint}")
 
 
+def holds_one_array(name: str, data: bytes) -> bool:
+    """Rather than an array for each input. A damaged file is left for its decoder to name."""
+    if not name.lower().endswith(".npy"):
+        return not name.lower().endswith(".npz")
+    try:
+        return isinstance(_read_npy(data), np.ndarray)
+    except UserError:
+        return False
+
+
+def read_array(data: bytes, where: str) -> np.ndarray:
+    try:
+        array = _read_npy(data)
+        if not isinstance(array, np.ndarray) or not np.isfinite(array).all():
+            raise UserError("it is not an array of finite numbers.")
+    except UserError as error:
+        raise UserError(f"Cannot use {where}: {error}") from error
+    return array
+
+
 def as_input_type(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """A copy in the input's type. Floats may lose precision; nothing else may change."""
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        index = [int(i) for i in np.argwhere(~np.isfinite(array))[0]]
-        raise UserError(f"it holds {'NaN' if np.isnan(array[tuple(index)]) else 'Inf'} at {index}.")
+    """A copy in the input's type. Floats may lose precision; nothing else may change.
+
+    An infinity stays, as additive attention masks hold them.
+    """
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise UserError(f"it holds NaN at {np.argwhere(np.isnan(array))[0].tolist()}.")
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(spec.dtype, order="C")
-    intact = converted == array if spec.dtype.kind in "biu" else np.isfinite(converted)
+    intact = converted == array if spec.dtype.kind in "biu" else np.isinf(converted) == np.isinf(array)
     if not intact.all():
         raise UserError(
             f"the input {spec.name!r} is {spec.dtype}, which cannot hold its {array.dtype} value "

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, TensorSpec
 from qforge.data.arrays import Shape, as_input_type
+from qforge.data.fitting import Fit, Geometry
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 MAX_PIXELS = 80_000_000
@@ -19,8 +20,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 """Pillow's mode for each number of channels that a model may have."""
 
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF")
-_LETTERBOX_GREY = 114  # as the YOLO family pads
-_FILTER = Image.Resampling.BILINEAR
+_BITS_PER_SAMPLE, _ORIENTATION = 258, 274  # TIFF's and EXIF's tags
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,34 @@ class ImageDecoder:
     bgr: bool
     mean: np.ndarray
     std: np.ndarray
-    fit: str
-    crop_ratio: float
+    fit: Fit
 
     def decode(self, name: str, data: bytes) -> Sample:
         return self.normalise(self.pixels(data))
 
     def pixels(self, data: bytes) -> np.ndarray:
         """Upright and fitted, in 8 bits: [height, width, channels]."""
-        shape = self.spec.shape[-3:]
-        height, width, channels = shape if self.channels_last else (*shape[1:], shape[0])
+        height, width, channels = self._shape
         with _opened(data) as image:
+            full_scale = _full_scale(image)
             ImageOps.exif_transpose(image, in_place=True)
-            fitted = self._fit(_in_mode(image, MODES[channels]), width, height)
-            return np.asarray(fitted).reshape(height, width, channels)
+            converted = _in_mode(_in_8_bits(image, full_scale), MODES[channels])
+            return self.fit.apply(converted, width, height).reshape(height, width, channels)
+
+    def geometry(self, data: bytes) -> Geometry:
+        height, width, _ = self._shape
+        with _opened(data) as image:
+            on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            return self.fit.geometry(
+                (image.height, image.width) if on_its_side else image.size, width, height
+            )
+
+    def only_colour(self, data: bytes) -> tuple[int, ...] | None:
+        """The colour of an image that has only one."""
+        with _opened(data) as image:
+            channels = _in_mode(_in_8_bits(image, _full_scale(image)), MODES[self._shape[2]]).split()
+        used = [np.flatnonzero(channel.histogram()) for channel in channels]
+        return tuple(int(values[0]) for values in used) if all(len(values) == 1 for values in used) else None
 
     def normalise(self, pixels: np.ndarray) -> Sample:
         channels = pixels.shape[-1]
@@ -64,14 +78,23 @@ class ImageDecoder:
         with _opened(data) as image:
             image.draft(None, (1, 1))  # a JPEG is then read to its end, but at an eighth of its size
             image.load()
+            _in_8_bits(image, _full_scale(image))
         return {self.spec.name: self.spec.shape[-3:]}
 
-    def _fit(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        if self.fit == "center_crop":
-            return _center_crop(image, width, height, self.crop_ratio)
-        if self.fit == "letterbox":
-            return _letterbox(image, width, height)
-        return image.resize((width, height), _FILTER)
+    @property
+    def _shape(self) -> Shape:
+        shape = self.spec.shape[-3:]
+        return shape if self.channels_last else (*shape[1:], shape[0])
+
+
+def peak_of_16_bits(data: bytes) -> int | None:
+    """The largest value of an image with 16 bits a channel; None for any other."""
+    with _opened(data) as image:
+        if image.mode.startswith("I"):
+            return int(np.max(image)) if _full_scale(image) == 65535 else None
+        if (data[24] if image.format == "PNG" else _tiff_bits(image)) != 16:  # byte 24 is PNG's bit depth
+            return None
+        return int(np.max(image.convert("RGB"))) << 8 | 255  # of colours, Pillow keeps the high byte
 
 
 @contextmanager
@@ -89,36 +112,38 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise UserError(too_large) from error
     except UnidentifiedImageError as error:
-        raise UserError("it is damaged, or is not an image.") from error
+        raise UserError("it is damaged, or is not an image of a kind that can be read.") from error
     except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
         raise UserError(f"the image is damaged ({error}).") from error
 
 
+def _tiff_bits(image: Image.Image) -> int:
+    return int(np.max(getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, 0)))
+
+
+def _full_scale(image: Image.Image) -> int:
+    """White, in an image of deep integers."""
+    return 4095 if _tiff_bits(image) == 12 else 65535
+
+
+def _in_8_bits(image: Image.Image, full_scale: int) -> Image.Image:
+    """Pillow would clip deeper pixels at 255 rather than scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    if image.mode == "F":
+        # A few times 1 could be either scale, or no picture at all, such as a depth in metres.
+        full_scale = 255 if high > 1.001 and (high > 32 or (values == np.rint(values)).all()) else 1
+    if not -0.001 <= low / full_scale <= high / full_scale <= 1.001:
+        raise UserError(
+            f"its pixels run from {low:.5g} to {high:.5g}, so nothing says which value is white. Save it "
+            "with 8 bits, or as floats of 0..1, or give .npy arrays that are ready for the model."
+        )
+    return Image.fromarray(np.rint(values * (255 / full_scale)).astype(np.uint8))
+
+
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255 rather than scale
-        image = Image.fromarray(np.clip(np.rint(np.asarray(image) / 257), 0, 255).astype(np.uint8))
     converted = image.convert(mode)
     # Pillow weights colours by alpha when it resizes, but to a model they are four plain channels.
     return Image.merge("CMYK", converted.split()) if mode == "RGBA" else converted
-
-
-def _center_crop(image: Image.Image, width: int, height: int, crop_ratio: float) -> Image.Image:
-    """torchvision's Resize then CenterCrop, in one step so that a very thin image costs nothing."""
-    zoom = max(int(width / crop_ratio) / image.width, int(height / crop_ratio) / image.height)
-    zoomed_width, zoomed_height = (int(side * zoom + 1e-6) for side in image.size)
-    left, top = round((zoomed_width - width) / 2), round((zoomed_height - height) / 2)
-    box = (
-        left * image.width / zoomed_width,
-        top * image.height / zoomed_height,
-        (left + width) * image.width / zoomed_width,
-        (top + height) * image.height / zoomed_height,
-    )
-    return image.resize((width, height), _FILTER, box)
-
-
-def _letterbox(image: Image.Image, width: int, height: int) -> Image.Image:
-    zoom = min(width / image.width, height / image.height)
-    inner = image.resize((max(1, round(image.width * zoom)), max(1, round(image.height * zoom))), _FILTER)
-    canvas = Image.new(image.mode, (width, height), (_LETTERBOX_GREY,) * len(image.getbands()))
-    canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
-    return canvas

@@ -10,6 +10,7 @@ from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
 from qforge.data.decoded import DecodedOnce
+from qforge.data.fitting import Fit
 from qforge.data.images import MODES, ImageDecoder
 
 CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace.RGBA: 4}
@@ -53,11 +54,18 @@ def per_channel(
     return arrays[0], arrays[1]
 
 
+def image_channels(config: BuildConfig, spec: TensorSpec) -> int | None:
+    """None if the input cannot take images."""
+    layout = tensor_layout(input_processor(config, spec.name), spec.shape)
+    channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
+    return channels if channels in MODES else None
+
+
 def image_decoder(config: BuildConfig, spec: TensorSpec) -> DecodedOnce:
     processor = input_processor(config, spec.name)
     layout = tensor_layout(processor, spec.shape)
-    channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
-    if channels not in MODES:
+    channels = image_channels(config, spec)
+    if channels is None:
         raise UserError(
             f"The input {spec.name!r} of shape {list(spec.shape)} cannot take images: as {layout} it "
             "does not have 1, 3 or 4 channels. Check tensor_layout, or give arrays as calibration data."
@@ -74,8 +82,9 @@ def image_decoder(config: BuildConfig, spec: TensorSpec) -> DecodedOnce:
         bgr=channel_order(processor) is ColorSpace.BGR,
         mean=mean,
         std=std,
-        fit=config.calibration.fit,
-        crop_ratio=config.calibration.crop_ratio,
+        fit=Fit(
+            config.calibration.fit or "stretch", config.calibration.crop_ratio, config.calibration.resize
+        ),
     )
     return DecodedOnce(decoder)
 

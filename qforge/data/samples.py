@@ -15,6 +15,8 @@ from qforge.core.errors import UserError
 from qforge.core.graph import Sample, TensorSpec
 from qforge.data.archive import Archive
 from qforge.data.arrays import Shape
+from qforge.data.decoded import DecodedOnce
+from qforge.data.images import ImageDecoder
 from qforge.reuse.fingerprint import fingerprint
 
 T = TypeVar("T")
@@ -40,8 +42,12 @@ class Source:
 
     @property
     def identity(self) -> object:
+        return self.decoder, self.members, self.digests
+
+    @property
+    def digests(self) -> list[str]:
         """Known once every member has been read."""
-        return self.decoder, [(name, self._digests[name]) for name in self.members]
+        return [self._digests[name] for name in self.members]
 
     def at(self, places: Sequence[int]) -> "Source":
         return replace(self, members=[self.members[place] for place in places])
@@ -91,7 +97,7 @@ class SampleSet:
     ) -> None:
         self.names = list(sources[0].members)
         self.labels = labels
-        self._sources = sources
+        self.sources = sources
         self._inputs = {spec.name: spec for spec in inputs}
         self._extents = self._check_members(streaming)
         first = self._extents[0]
@@ -101,7 +107,21 @@ class SampleSet:
     @property
     def identity(self) -> object:
         """What the samples are made from, which is quicker to hash than they are."""
-        return self._sources, self._inputs, self._extents
+        return self.sources, self._inputs, self._extents
+
+    @property
+    def digests(self) -> list[str]:
+        """For each member, a hash of the contents of its files, whatever they are called."""
+        return [
+            fingerprint(parts) for parts in zip(*(source.digests for source in self.sources), strict=True)
+        ]
+
+    def image_decoder(self, name: str) -> ImageDecoder | None:
+        """What prepares the input `name`, if it gets image files."""
+        decoders = [
+            source.decoder.images for source in self.sources if isinstance(source.decoder, DecodedOnce)
+        ]
+        return next((decoder for decoder in decoders if decoder.spec.name == name), None)
 
     def __len__(self) -> int:
         if self.members_per_sample > 1:
@@ -134,7 +154,7 @@ class SampleSet:
         self.names = [self.names[place] for place in places]
         self.labels = self.labels and [self.labels[place] for place in places]
         self._extents = [self._extents[place] for place in places]
-        self._sources = [source.at(places) for source in self._sources]
+        self.sources = [source.at(places) for source in self.sources]
 
     def _drop_partial_batch(self) -> None:
         if self.labels is None:
@@ -143,14 +163,14 @@ class SampleSet:
         kept = count - count % size
         if not kept:
             raise UserError(
-                f"{self._sources[0].archive.path} gives {count} samples, less than a batch of {size}."
+                f"{self.sources[0].archive.path} gives {count} samples, less than a batch of {size}."
             )
         if kept < count:
             events.warn(f"Evaluating {kept} of {count} samples, to fill the model's batches of {size}.")
             self._keep(range(kept))
 
     def _members(self) -> Iterator[Sample]:
-        for parts in zip(*(source.each(source.decoder.decode) for source in self._sources), strict=True):
+        for parts in zip(*(source.each(source.decoder.decode) for source in self.sources), strict=True):
             arrays = {name: array for part in parts for name, array in part.items()}
             yield {name: arrays[name] for name in self._inputs}
 
@@ -173,8 +193,8 @@ class SampleSet:
 
     def _check_members(self, streaming: bool) -> list[_Extent]:
         extents: list[_Extent] = []
-        with events.progress("Checking data", len(self.names) * len(self._sources)) as advance:
-            for source in self._sources:
+        with events.progress("Checking data", len(self.names) * len(self.sources)) as advance:
+            for source in self.sources:
                 for index, shapes in enumerate(source.each(source.decoder.check)):
                     where = source.archive.describe(source.members[index])
                     for name, shape in shapes.items():
@@ -199,7 +219,7 @@ def _extent(shape: Shape, spec: TensorSpec, streaming: bool, where: str) -> _Ext
     if len(spec.shape) > 1 and shape in (spec.shape[1:], (1, *spec.shape[1:])):
         return _Extent(_Holds.ROW, spec.shape[0])
     if shape[1:] in (spec.shape, spec.shape[1:]):
-        advice = "Save one sample in each file."
+        advice = "Save one sample in each file, or a stack of samples in every file."
     else:
         advice = "Save it in that shape, or set the model's with input_shapes."
     raise UserError(

@@ -8,6 +8,7 @@ from qforge.config.schema import DEFAULT, BuildConfig, ColorSpace, InputQuantCon
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.models.named import INPUT_NAME, ImageModel, exported, models_folder
+from qforge.models.stated import use_metadata
 
 _DEMO_FOLDER = Path(__file__).parent / "demo"
 DEMO = ImageModel(_DEMO_FOLDER / "model.onnx", mean=[33.0], std=[78.0])
@@ -21,6 +22,7 @@ def resolve_model(config: BuildConfig) -> BuildConfig:
     config = copy.deepcopy(config)
     if config.input:
         _warn_if_source_is_unused(config)
+        use_metadata(config)
     elif config.model.source in ("timm", "torchvision"):
         _use_library_model(config)
     elif config.model.name:

@@ -7,6 +7,7 @@ from typing import Any
 
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.build_data import open_data, placeholder
+from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config import BuildConfig, validate
 from qforge.core import events
 from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
@@ -82,6 +83,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
         target, original = prepared.target, Network(prepared.model, device)
     with clock("data"):
         data = open_data(config, original, calibrates=prepared.quantized is None)
+        refuse_unfit_data(config, original, data.calibration, data.held_out)
     with clock("verify"):
         if data.few:
             verify(original, data.few[:_VERIFIED_SAMPLES])

@@ -20,6 +20,7 @@ from qforge.config.schema import ConstProcessor
 from qforge.core.graph import TensorSpec
 from qforge.data.archive import open_archive
 from qforge.data.arrays import ArrayDecoder
+from qforge.data.fitting import Fit
 from qforge.data.images import ImageDecoder
 from qforge.data.labels import find_labels
 from qforge.frontend.processors import replace_constants
@@ -93,7 +94,9 @@ def _zip(random: Random, folder: Path) -> Read:
 
 
 def _labels(random: Random, folder: Path) -> Read:
-    content = change_text(_LABELS, random).encode(random.choice(["utf-8", "utf-16", "gbk"]), "replace")
+    content = change_text(_LABELS, random).encode(
+        random.choice(["utf-8", "utf-8", "utf-8-sig", "gbk"]), "replace"
+    )
     return _reading_archive(folder / "a.zip", zipped({**dict.fromkeys(_SAMPLES, b""), "labels.txt": content}))
 
 
@@ -103,7 +106,7 @@ def _reading_archive(path: Path, content: bytes) -> Read:
         members = [name for name in archive.names if name.endswith(".npy")]
         list(archive.read(members))
         if members:
-            find_labels(archive, members, members)
+            find_labels(archive, members)
 
     path.write_bytes(content)
     return read
@@ -170,7 +173,8 @@ def _image(random: Random, folder: Path) -> Read:
     image.save(stream := io.BytesIO(), kind, exif=exif)
     spec = TensorSpec("x", (1, random.choice([1, 3, 4]), 4, 4), np.dtype(np.float32))
     fit = random.choice(["stretch", "center_crop", "letterbox"])
-    decoder = ImageDecoder(spec, False, True, np.float32([0]), np.float32([1]), fit, 0.875)
+    library = random.choice(["pillow", "opencv"])
+    decoder = ImageDecoder(spec, False, True, np.float32([0]), np.float32([1]), Fit(fit, 0.875, library))
     return partial(
         random.choice([decoder.decode, decoder.check]), "a", change_bytes(stream.getvalue(), random)
     )

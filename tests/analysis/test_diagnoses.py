@@ -6,10 +6,8 @@ import shlex
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from qforge.config.loading import load_config
-from qforge.models import DEMO, DEMO_CALIBRATION, DEMO_HELD_OUT
 from qforge.pipeline import stages
 from tests.analysis.builds import normal, project, small_cnn, sqnr, weights
 from tests.export.models import as_written
@@ -141,27 +139,3 @@ def test_a_mask_on_a_grid_that_is_fine_enough_draws_none(tmp_path):
     assert kinds(build(made)) == ["mask_constant"]
     wide = build(made, "quant.activation_bits=16")
     assert kinds(wide) == [] and wide["outputs"]["y"]["sqnr_db"] > 30
-
-
-@pytest.mark.parametrize(("mean", "std"), [(0, 1), (0.13, 0.31), (0, 255 * 255)])
-def test_wrongly_normalised_images(tmp_path, capsys, mean, std):
-    def digits(*overrides):
-        data = [f"calibration.dataset={DEMO_CALIBRATION}", f"eval.dataset={DEMO_HELD_OUT}", "eval.size=50"]
-        return stages.build(
-            load_config([f"input={DEMO.path}", f"output_dir={tmp_path}", *data, *overrides])
-        ).metrics
-
-    before = digits(f"calibration.mean=[{mean}]", f"calibration.std=[{std}]")
-    assert kinds(before) == ["normalization"] and before["top1"] < 50
-    after = digits(*printed(capsys)[0])
-    assert kinds(after) == [] and after["top1"] > 90
-
-
-def test_a_model_trained_on_raw_pixels_draws_none(tmp_path):
-    model = as_written(
-        "g (float[1,3,8,8] x) => (float[1,4,6,6] y) { y = Conv(x, w) }", w=weights(4, 3, 3, 3) / 70
-    )
-    made = project(tmp_path, model, [])
-    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)):
-        Image.fromarray(pixels).save(tmp_path / f"data/{number}.png")
-    assert kinds(build(made)) == []

@@ -23,9 +23,13 @@ calibration.format: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.color: config/test_inputs.py::test_the_shorthand_beats_every_entry
 calibration.fit: data/test_images.py::test_stretch_center_crop_and_letterbox
 calibration.crop_ratio: data/test_images.py::test_center_crop_is_a_resize_of_the_shorter_side_then_a_crop
+calibration.resize: data/test_images.py::test_images_are_resized_as_opencv_does
+calibration.check_scale: analysis/test_unfit_data.py::test_the_check_of_the_scale_can_be_turned_off
+calibration.spread: data/test_subsets.py::test_a_dataset_sorted_by_class_gives_every_class
 calibration.shuffle: data/test_subsets.py::test_with_shuffle_the_seed_chooses_the_calibration_samples
-eval.dataset: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
-eval.size: data/test_evaluation.py::test_size_takes_the_first_of_a_flat_dataset
+eval.dataset: data/test_evaluation.py::test_size_is_spread_over_a_flat_dataset
+eval.size: data/test_evaluation.py::test_size_is_spread_over_a_flat_dataset
+eval.class_names: data/test_evaluation.py::test_labels_that_are_names_follow_the_models_order
 eval.task: analysis/test_verdict.py::test_eval_task_overrides_the_inferred_one
 eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models
 eval.search_share: data/test_subsets.py::test_the_search_share_is_scored_apart

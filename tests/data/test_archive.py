@@ -1,4 +1,5 @@
 import gzip
+import os
 import tarfile
 import zipfile
 from pathlib import Path
@@ -43,12 +44,13 @@ def test_a_tar_that_ends_in_an_npz_is_not_taken_for_a_zip(tmp_path):
     assert list(contents(pack(tmp_path / "d.tar", {"0.npz": npz(x=np.ones(2))}))) == ["0.npz"]
 
 
-def test_a_zip_from_chinese_windows_keeps_its_names(tmp_path):
+@pytest.mark.parametrize("stored", ["图1".encode(), "图片".encode("gbk")])
+def test_a_zip_keeps_the_bytes_of_names_whose_encoding_it_does_not_state(tmp_path, stored):
     entry = zipfile.ZipInfo("dir\\NAME.png")
     entry.create_system = 0
     path = Path(pack(tmp_path / "d.zip", {"dir\\": b"", entry: b"1"}))
-    path.write_bytes(path.read_bytes().replace(b"NAME", "图片".encode("gbk")))
-    assert list(contents(path)) == ["dir/图片.png"]
+    path.write_bytes(path.read_bytes().replace(b"NAME", stored))
+    assert list(map(os.fsencode, contents(path))) == [b"dir/" + stored + b".png"]
 
 
 def test_links_in_a_tar_are_followed_only_inside_it(tmp_path, heard):

@@ -23,11 +23,11 @@ def per_input(*entries):
 
 
 @pytest.mark.parametrize(("size", "count"), [(None, 32), (3, 3), (-1, 40), (99, 40)])
-def test_size_takes_the_first_by_name_again_and_again(tmp_path, size, count):
+def test_size_takes_the_same_files_again_and_again(tmp_path, size, count):
     path = pack(tmp_path / "d.tar.gz", numbered("{:02}.NPY", range(39, -1, -1)))
     samples = calibration(path, spec(1), size=size, **NUMPY)
     assert len(samples) == count
-    assert firsts(samples) == firsts(samples) == list(range(count))
+    assert firsts(samples) == sorted(set(firsts(calibration(path, spec(1), size=size, **NUMPY))))
 
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", "f8", "f2", "u1"])
@@ -58,7 +58,7 @@ def test_arrays_are_found_without_a_format_and_are_not_normalised(tmp_path, hear
     path = pack(tmp_path / "d", numbered("{}.npy", [7]))
     assert firsts(calibration(path, spec(1), mean=[0], std=[1], **NUMPY)) == [7]
     assert not heard.warnings
-    assert firsts(calibration(path, spec(1), mean=[5])) == [7]
+    assert firsts(calibration(path, spec(1), mean=[5], format=DataFormat.Binary)) == [7]
     assert "reading it as Numpy" in heard.warnings[0] and "not applied" in heard.warnings[1]
 
 
@@ -90,9 +90,9 @@ def test_a_pickle_runs_nothing(tmp_path):
 
 BAD_MEMBERS = [
     ("npy", npy([[0, np.nan]]), r"NaN at \[0, 1\]"),
-    ("bin", np.float32([np.inf, 0]).tobytes(), r"Inf at \[0, 0\]"),
+    ("bin", np.float32([np.nan, 0]).tobytes(), r"NaN at \[0, 0\]"),
     ("npy", npy([[0, 1e300]]), "cannot hold"),
-    ("npy", npy(np.zeros((9, 1, 2))), "one sample in each file"),
+    ("npy", npy(np.zeros((9, 2, 2))), "Save it in that shape"),
     ("npy", npy([["a", "b"]]), "not real numbers"),
     ("npy", npy([[0.0, 0.0]])[:-1], "cut short"),
     ("npy", b"1,2", "not a .npy"),
@@ -111,7 +111,12 @@ def test_a_bad_member_is_named_on_opening(tmp_path, ending, data, cause):
         calibration(pack(tmp_path / "d.tar", {f"bad.{ending}": data}), spec(1, 2), **NUMPY)
 
 
-@pytest.mark.parametrize("value", [0.5, 2**31])
+def test_an_additive_mask_keeps_its_infinity(tmp_path):
+    (sample,) = calibration(pack(tmp_path / "d", {"0.npy": npy([0, -np.inf])}), spec(2))
+    assert sample["x"].tolist() == [0, -np.inf]
+
+
+@pytest.mark.parametrize("value", [0.5, 2**31, np.inf])
 def test_an_integer_input_takes_only_what_it_can_hold(tmp_path, value):
     with pytest.raises(UserError, match="int32, which cannot hold"):
         calibration(pack(tmp_path / "d", {"0.npy": npy([value])}), spec(1, dtype="int32"), **NUMPY)
@@ -152,7 +157,7 @@ def test_inputs_are_paired_by_name_not_by_place(tmp_path, heard):
     first = pack(tmp_path / "a.tar", numbered("left/{}.npy", [0, 1, 2, 3]))
     second = pack(tmp_path / "b.zip", {f"right/{n}.bin": np.float32(n + 10).tobytes() for n in (3, 1, 2)})
     samples = per_input(("a", first, DataFormat.Numpy, 2), ("DEFAULT", second, DataFormat.Binary, -1))
-    assert (firsts(samples, "a"), firsts(samples, "b")) == ([1, 2], [11, 12])
+    assert (firsts(samples, "a"), firsts(samples, "b")) == ([1, 3], [11, 13])
     assert "smallest, 2" in heard.warnings[0] and "'0', for one, is not" in heard.warnings[1]
 
 

@@ -3,6 +3,7 @@ import struct
 import tarfile
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -39,7 +40,7 @@ def test_an_image_of_the_models_size_is_only_normalised(read):
 
 def test_the_first_imagenet_samples_by_name(test_data):
     path = test_data / "data/imagenet-calib.tar"
-    samples = calibration(str(path), spec(1, 3, 224, 224), size=8, mean=MEAN, std=STD)
+    samples = calibration(str(path), spec(1, 3, 224, 224), size=8, spread=False, mean=MEAN, std=STD)
     with tarfile.open(path) as tar:
         assert samples.names == sorted(name for name in tar.getnames() if name.endswith(".jpg"))[:8]
         for name, sample in zip(samples.names, samples, strict=True):
@@ -63,6 +64,67 @@ def test_the_first_imagenet_samples_by_name(test_data):
 )
 def test_every_kind_of_pixel_becomes_8_bit_rgb(read, data, expected):
     assert read(data).ravel().tolist() == expected
+
+
+RAMP = np.uint8([[0, 51, 102, 255]])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        encoded(RAMP / np.float32(255), "TIFF"),
+        encoded(np.float32(RAMP), "TIFF"),
+        encoded(RAMP * np.uint16(257)),
+        encoded(RAMP * np.int32(257), "TIFF"),
+        cv2.imencode(".png", np.dstack([RAMP * np.uint16(257)] * 3))[1].tobytes(),
+        b"P5 4 1 4095 " + np.array([0, 819, 1638, 4095], ">u2").tobytes(),
+    ],
+    ids=["float-0-1", "float-0-255", "16-bit", "16-in-32", "16-bit-colour", "12-bit-pgm"],
+)
+def test_deep_pixels_are_scaled(read, data):
+    assert read(data, spec(1, 1, 1, 4)).ravel().tolist() == [0, 51, 102, 255]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (encoded(RAMP * np.uint16(16)), "12-bit data"),
+        (encoded(RAMP * np.uint16(4), "TIFF"), "10-bit data"),
+        (encoded(np.uint16(RAMP)), "8-bit data"),
+        (cv2.imencode(".png", np.dstack([RAMP * np.uint16(16)] * 3))[1].tobytes(), "12-bit data"),
+        (cv2.imencode(".tif", np.dstack([RAMP * np.uint16(16)] * 3))[1].tobytes(), "12-bit data"),
+        (encoded(np.float32([[-1, 1]]), "TIFF"), "from -1 to 1"),
+        (encoded(np.float32([[0.5, 9.5]]), "TIFF"), "from 0.5 to 9.5"),
+        (encoded(np.float32([[0, 4095]]), "TIFF"), "from 0 to 4095"),
+        (encoded(np.float32([[0, np.nan]]), "TIFF"), "nan"),
+        (encoded(np.int32([[0, 10**6]]), "TIFF"), "which value is white"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_deep_pixels_of_unknown_scale_are_refused(read, data, cause):
+    with pytest.raises(UserError, match=rf"0\.png.*{cause}"):
+        read(data)
+
+
+def test_a_dark_16_bit_image_among_bright_ones_stays_dark(tmp_path):
+    path = pack(tmp_path / "d", {"0.png": flat(257 * 3, "I;16"), "1.png": flat(257 * 200, "I;16")})
+    assert firsts(calibration(path, PIXEL)) == [3, 200]
+
+
+def test_images_are_resized_as_opencv_does(read):
+    rng = np.random.default_rng(0)
+    for height, width, *size in [(64, 48, 24, 32), (1, 1, 5, 5), *rng.integers(5, 90, (20, 4)).tolist()]:
+        photo, target = noise(height, width), spec(1, size[1], size[0], 3)
+        expected = cv2.resize(photo, size, interpolation=cv2.INTER_LINEAR)
+        # OpenCV's own result differs by 1 between processors.
+        np.testing.assert_allclose(read(encoded(photo), target, resize="opencv")[0], expected, atol=1, rtol=0)
+    photo, target = noise(60, 120), spec(1, 20, 20, 3)
+    small = cv2.resize(photo, (40, 20))
+    cropped = read(encoded(photo), target, resize="opencv", fit="center_crop", crop_ratio=1.0)
+    np.testing.assert_allclose(cropped[0], small[:, 10:30], atol=1, rtol=0)
+    boxed = read(encoded(photo), target, resize="opencv", fit="letterbox")
+    np.testing.assert_allclose(boxed[0, 5:15], cv2.resize(photo, (20, 10)), atol=1, rtol=0)
+    assert np.abs(read(encoded(photo), spec(1, 20, 40, 3))[0] - small).mean() > 20
 
 
 def test_exif_rotation_is_applied(read):

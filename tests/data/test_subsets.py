@@ -28,7 +28,7 @@ def test_with_shuffle_the_seed_chooses_the_calibration_samples(cnn):
             assert np.array_equal(sample["x"], cnn.samples[int(name[:2])]["x"])
         return tuple(samples.names)
 
-    assert chosen(seed=5) == ("00.npz", "01.npz", "02.npz")
+    assert chosen(seed=5) == chosen(seed=6) == ("00.npz", "03.npz", "05.npz")
     draws = [chosen(seed=seed, calibration__shuffle=True) for seed in range(5)]
     assert len(set(map(frozenset, draws))) > 3
     assert chosen(size=6, seed=4, calibration__shuffle=True)[:3] == draws[4]
@@ -114,3 +114,26 @@ def test_a_spread_gives_each_group_its_share():
 
 def test_a_spread_does_not_fall_in_step_with_classes_that_cycle():
     assert {place % 10 for place in spread([""] * 320, 32)} == set(range(10))
+
+
+@pytest.mark.parametrize("pattern", ["{label}/{index}.npy", "{label}_{index}.npy"])
+def test_a_dataset_sorted_by_class_gives_every_class(tmp_path, pattern):
+    files = {
+        pattern.format(label=label, index=index): npy([label], "f4")
+        for label in range(8)
+        for index in range(40)
+    }
+    config = BuildConfig(calibration=CalibrationConfig(pack(tmp_path / "d.tar", files)))
+    assert Counter(firsts(open_calibration(config, [spec(1)]))) == dict.fromkeys(range(8), 4)
+    config.calibration.spread = False
+    assert firsts(open_calibration(config, [spec(1)])) == [0] * 32
+
+
+def test_digests_follow_the_contents(tmp_path):
+    files = {"a.npy": npy([1.0]), "b.npy": npy([2.0]), "c.npy": npy([1.0])}
+    samples = open_calibration(
+        BuildConfig(calibration=CalibrationConfig(pack(tmp_path / "d", files))), [spec(1)]
+    )
+    a, b, c = samples.digests
+    assert a == c != b
+    assert samples.subset([1]).digests == [b]
