@@ -29,6 +29,12 @@ class Method(StrEnum):
     FLOAT = "float island"
 
 
+def constant_at(node: ir.Node, index: int, default: Any = None) -> Any:
+    """An input that the rule has declared constant, as nested lists."""
+    data = constant_of(input_at(node, index))
+    return default if data is None or not data.size else data.tolist()
+
+
 @dataclass(frozen=True)
 class Site:
     """A node that is being lowered."""
@@ -67,9 +73,7 @@ class Site:
         )
 
     def constant(self, index: int, default: Any = None) -> Any:
-        """An input that the rule has declared constant, as nested lists."""
-        data = constant_of(input_at(self.node, index))
-        return default if data is None or not data.size else data.tolist()
+        return constant_at(self.node, index, default)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.node, name, default)

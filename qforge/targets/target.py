@@ -1,6 +1,5 @@
 """What the pipeline asks of a chip. The defaults describe one without limits."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,9 @@ import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig
 from qforge.core import events
-from qforge.core.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes, npu_outputs
+from qforge.core.graph import Sample, has_weights, move_to_cpu, name_of, npu_nodes
 from qforge.core.limits import Limit
+from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.lowering.hardware import NOMINAL, Hardware
@@ -55,8 +55,9 @@ class Target:
         """The reason, by node name, for each node of an adapted model that the chip cannot run."""
         return {name_of(node): reason for node, reason in self._failures(model.graph).items()}
 
-    def write_handoff(self, build: Handoff, folder: Path) -> None:
-        """Writes what the vendor's compiler reads into a subfolder of `folder`."""
+    def write_handoff(self, build: Handoff, folder: Path) -> Sequence[NextStep] | None:
+        """Writes what the vendor's compiler reads into a subfolder of `folder`. May say what to do next."""
+        return None
 
     def _failures(self, graph: ir.Graph) -> dict[ir.Node, str]:
         return {
@@ -79,8 +80,4 @@ class Target:
         if tails := [node for node in failures if node in movable]:
             move_to_cpu(graph, tails)
             reasons = "; ".join(dict.fromkeys(failures[node] for node in tails))
-            cut = json.dumps([name_of(value) for value in npu_outputs(graph)], ensure_ascii=False)
-            events.warn(
-                f"{describe(tails)} and all that follows will run in float on the CPU: {reasons}. "
-                f"The NPU's part ends at {cut}; to build it alone, set output_names to that list."
-            )
+            events.note(f"{describe(tails)} and all that follows will run in float on the CPU: {reasons}.")

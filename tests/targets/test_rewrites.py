@@ -53,6 +53,12 @@ CASES = [
     case("a = Less(x, z) b = Less(x, k) y = Xor(a, b)", PAIR, "AX650", k=0.0),
     case("y = Tile(x, r)", r=[1, 2, 1, 3]),
     case("y = Tile(x, r)", r=[1, 1, 1, 1]),
+    case('y = Resize(x, "", s)', s=[1.0, 1, 1.5, 0.5]),
+    case('y = Resize <nearest_mode = "floor"> (x, "", s)', s=[1.0, 1, 2, 2]),
+    case(
+        'y = Resize <nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"> (x, "", "", s)',
+        s=[2, 4, 9, 12],
+    ),
     case('y = Pad <mode = "reflect"> (x, p)', p=[0, 0, 2, 1, 0, 0, 3, 0]),
     case('y = Pad <mode = "edge"> (x, p)', p=[0, 1, -1, 7, 0, 0, 2, -2]),
     case('y = Pad <mode = "wrap"> (x, p)', p=[0, 0, 0, 1, 0, 0, 0, 2]),

@@ -73,7 +73,7 @@ def test_all_unsupported_nodes_come_at_once_and_none_that_feeds_a_layer_goes_to_
     }
 
 
-def test_a_weightless_tail_goes_to_the_cpu_with_a_warning_that_says_where_to_cut(heard):
+def test_a_weightless_tail_goes_to_the_cpu_with_a_note(heard):
     model = as_written(
         "g (float[1,2,4] x) => (y) { a = Conv(x, w) b = Relu(a) c = Log(b) y = Abs(c) }", w=(2, 2, 1)
     )
@@ -82,8 +82,7 @@ def test_a_weightless_tail_goes_to_the_cpu_with_a_warning_that_says_where_to_cut
     assert [on_cpu(node) for node in adapted.graph] == [False, False, True, True]
     assert not any(map(on_cpu, model.graph)) and target.unsupported(adapted) == {}
     assert [value.name for value in npu_outputs(adapted.graph)] == ["b"]
-    (warning,) = heard.warnings
-    assert "'n_c' (Log)" in warning and '["b"]' in warning and "output_names" in warning
+    assert not heard.warnings and "'n_c' (Log)" in heard.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,6 @@ def test_a_weightless_tail_goes_to_the_cpu_with_a_warning_that_says_where_to_cut
         ("AX620E", "y = Sin(x)", {}, "sine"),
         ("AX650", "y = Cast <to = 7> (x)", {}, "cast-type"),
         ("AX650", "y = LpNormalization(x)", {}, "failed-alone"),
-        ("AX650", 'y = Resize <nearest_mode = "floor"> (x, "", s)', {"s": [1.0, 1, 2, 2]}, "resize-rounding"),
     ],
 )
 def test_a_doubtful_node_warns_and_is_built(heard, chip, body, constants, limit):
@@ -117,3 +115,9 @@ def test_an_attribute_that_axera_rules_out_is_named(body, constants, limit):
     target = target_for("M57")
     adapted = target.adapt(as_written(f"g (float[1,2,4,4] x) => (y) {{ {body} }}", **constants))
     assert f"[{limit}]" in target.unsupported(adapted)["n_y"]
+
+
+def test_pytorchs_upsampling_is_left_as_it_is_without_a_word(heard):
+    resize = 'Resize <nearest_mode = "floor", coordinate_transformation_mode = "asymmetric"> (x, "", s)'
+    model = as_written(f"g (float[1,2,4,4] x) => (y) {{ y = {resize} }}", s=[1.0, 1, 2, 3])
+    assert target_for("AX650").adapt(model) is model and not heard.warnings

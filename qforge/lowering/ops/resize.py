@@ -14,12 +14,12 @@ from operator import add
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import attribute
+from qforge.core.graph import attribute, shape_of
 from qforge.core.limits import Limit
 from qforge.lowering.fixed_point import Result, real
 from qforge.lowering.ops.movement import with_filler
 from qforge.lowering.primitives import Value, along, constant, take, where
-from qforge.lowering.rules import Method, Site, rule
+from qforge.lowering.rules import Method, Site, constant_at, rule
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
 _TIE = 1e-6  # this close to halfway is halfway
@@ -53,11 +53,10 @@ _BLENDS_FLOATS = Limit(
 
 @rule("Resize", Method.MOVEMENT, "linear and cubic in float", constants=[1, 2, 3], limit=_BLENDS_FLOATS)
 def resize(site: Site) -> Result:
-    x, mode, axes = site[0], site.attribute("mode", "nearest"), _resized_axes(site)
+    x, mode, axes = site[0], site.attribute("mode", "nearest"), _resized_axes(site.node)
     if mode == "nearest":
-        rounding = _ROUNDINGS[site.attribute("nearest_mode", "round_prefer_floor")]
-        for axis in axes:
-            x = take(x, np.clip(rounding(axis.sources.astype(np.float64)), 0, axis.size - 1), axis.index)
+        for index, nearest in nearest_indices(site.node).items():
+            x = take(x, nearest, index)
     elif mode == "linear" and not site.attribute("antialias"):
         x = _blend(real(x), axes, [_linear_taps(axis) for axis in axes]) if axes else x
     else:
@@ -72,24 +71,34 @@ def resize(site: Site) -> Result:
     return x
 
 
-def _resized_axes(site: Site) -> list[_Axis]:
-    shape = site[0].shape
-    axes = [axis % len(shape) for axis in site.attribute("axes", range(len(shape)))]
-    scales = site.constant(2)
+def nearest_indices(node: ir.Node) -> dict[int, np.ndarray]:
+    """For each axis that changes, the input position that each output position copies."""
+    rounding = _ROUNDINGS[attribute(node, "nearest_mode", "round_prefer_floor")]
+    return {
+        axis.index: np.clip(rounding(axis.sources.astype(np.float64)), 0, axis.size - 1).astype(np.int64)
+        for axis in _resized_axes(node)
+    }
+
+
+def _resized_axes(node: ir.Node) -> list[_Axis]:
+    shape = shape_of(node.inputs[0])
+    axes = [axis % len(shape) for axis in attribute(node, "axes", range(len(shape)))]
+    scales = constant_at(node, 2)
     if scales is None:
         scales = [
-            np.float32(size) / np.float32(shape[a]) for a, size in zip(axes, site.constant(3), strict=True)
+            np.float32(size) / np.float32(shape[a])
+            for a, size in zip(axes, constant_at(node, 3), strict=True)
         ]
-        policy = site.attribute("keep_aspect_ratio_policy", "stretch")
+        policy = attribute(node, "keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
-    region = np.reshape(np.float32(site.constant(1, [0] * len(axes) + [1] * len(axes))), (2, -1))
-    mode = site.attribute("coordinate_transformation_mode", "half_pixel")
+    region = np.reshape(np.float32(constant_at(node, 1, [0] * len(axes) + [1] * len(axes))), (2, -1))
+    mode = attribute(node, "coordinate_transformation_mode", "half_pixel")
     resized = []
     for position, axis in enumerate(axes):
         scale, size = np.float32(scales[position]), shape[axis]
         crop = region[:, position] if mode == "tf_crop_and_resize" else np.array([0, 1], np.float32)
-        sources = _sources(mode, size, site.shape[axis], scale, *crop)
+        sources = _sources(mode, size, shape_of(node.outputs[0])[axis], scale, *crop)
         if not np.array_equal(sources, np.arange(size)):
             resized.append(_Axis(axis, size, scale, sources))
     return sorted(resized, key=lambda axis: axis.index)

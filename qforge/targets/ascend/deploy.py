@@ -12,6 +12,7 @@ from qforge.core.graph import constant_of, name_of, npu_outputs, shape_of
 from qforge.core.plan import Edge, QuantPlan, round_to_half
 from qforge.export.npu_part import npu_part
 from qforge.export.plain import make_plain
+from qforge.targets.ascend.opset import downgrade, expand_newer_ops
 
 _KEPT_BITS = np.uint32(0xFFFFE000)  # of a scale's FP32 pattern
 _TO_FLOAT32 = 0  # the graph stays FP32 as it is written; ATC's precision mode makes it FP16
@@ -62,6 +63,7 @@ def to_deploy(model: ir.Model, plan: QuantPlan) -> ir.Model:
     """The NPU's part of the model. With an empty plan, the float model that the record file describes."""
     model = model.clone()
     ends = [name_of(value) for value in npu_outputs(model.graph)]
+    expand_newer_ops(model)
     edit = Editor(model, infer=False)  # ONNX has no layers on integers
     for node in list(model.graph):
         edit.at(node)
@@ -73,7 +75,9 @@ def to_deploy(model: ir.Model, plan: QuantPlan) -> ir.Model:
             if Edge(name_of(node), index) in plan.half_edges and (data := constant_of(value)) is not None:
                 node.replace_input_with(index, edit.constant(round_to_half(data), like=value))
     make_plain(model)
-    return npu_part(model, ends)
+    model = npu_part(model, ends)
+    downgrade(model)
+    return model
 
 
 def record_text(model: ir.Model, plan: QuantPlan) -> str:

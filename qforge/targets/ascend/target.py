@@ -11,10 +11,13 @@ from qforge.config.schema import BuildConfig, DataType
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, has_weights, shape_of
 from qforge.core.limits import Limit
+from qforge.core.next_step import NextStep
 from qforge.core.plan import Datapath
 from qforge.core.scheme import Integers, Scheme
+from qforge.frontend.calls import inside_call
 from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.handoff import write_handoff
+from qforge.targets.ascend.opset import ATC_OPSET, has_older_form
 from qforge.targets.target import Handoff, Target
 
 USUAL_SOCS = {"ASCEND310B": "Ascend310B4", "ASCEND310P": "Ascend310P3", "ASCEND910B": "Ascend910B3"}
@@ -51,6 +54,15 @@ LIMITS = (
 )
 
 
+def _opset_limit(missing_ops: Sequence[str]) -> Limit:
+    """A node that runs as the user's own kernel may have any form."""
+    return Limit(
+        "opset",
+        f"ATC reads opset {ATC_OPSET}, which lacks this form; ascend.missing_ops gives it to your kernel",
+        lambda node: node.op_type in missing_ops or inside_call(node) or has_older_form(node),
+    )
+
+
 class AscendTarget(Target):
     def __init__(self, config: BuildConfig) -> None:
         family = config.target_hardware.upper()
@@ -63,7 +75,7 @@ class AscendTarget(Target):
             datapath=_DATAPATH,
             runs_custom_ops=True,
         )
-        super().__init__(scheme, LIMITS)
+        super().__init__(scheme, (*LIMITS, _opset_limit(config.ascend.missing_ops)))
         self._soc = config.ascend.soc_version or USUAL_SOCS[family]
         if not re.fullmatch(rf"{family}[0-9][A-Z0-9-]*", self._soc.upper()):
             raise UserError(
@@ -77,5 +89,5 @@ class AscendTarget(Target):
         self._operators.check(model)
         return super().unsupported(model)
 
-    def write_handoff(self, build: Handoff, folder: Path) -> None:
-        write_handoff(build, self._soc, self._operators, folder / "ascend")
+    def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
+        return write_handoff(build, self._soc, self._operators, folder / "ascend")

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.lowering import lower
 from qforge.lowering.batching import batched
@@ -38,14 +39,9 @@ class AxeraTarget(Target):
         if chip.borrowed_from:
             events.note(f"Axera lists no operators for {chip.name}; those of {chip.borrowed_from} stand in.")
 
-    def write_handoff(self, build: Handoff, folder: Path) -> None:
-        if not self.chip.imports_qdq:
-            events.warn(
-                f"Axera does not say whether Pulsar2 imports Q/DQ models for {self.chip.name}. "
-                "If it refuses, use axera/build.float.sh."
-            )
+    def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
         config = replace(build.config, target_hardware=self.chip.name)
-        write_handoff(replace(build, config=config), folder / "axera")
+        return write_handoff(replace(build, config=config), self.chip, folder / "axera")
 
 
 def _latency_ms(config: BuildConfig, hardware: Hardware, model: ir.Model, plan: QuantPlan) -> float:

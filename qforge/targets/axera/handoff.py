@@ -7,62 +7,91 @@ import shutil
 import tarfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qforge.config.schema import BuildConfig, DataType, ModelType
+from qforge.config.schema import BuildConfig, DataFormat, DataType, InputQuantConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.files import file_stems, replacing
-from qforge.core.graph import input_specs, name_of, npu_nodes, npu_outputs
+from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes, npu_outputs
+from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.export.layer_configs import layer_configs, precision_of
 from qforge.export.npu_part import npu_part
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
-from qforge.targets.axera.pulsar2_config import SAMPLE_FOLDER, pulsar2_config
-from qforge.targets.axera.rules import Rule, find_violations
-from qforge.targets.limits import abridged
+from qforge.targets.axera.chips import Chip
+from qforge.targets.axera.pulsar2_config import SAMPLE_FOLDER, fallback_dataset, pulsar2_config
+from qforge.targets.axera.rules import RULES
+from qforge.targets.handoff import made_up_sample, write_cpu_part, write_script, write_text
+from qforge.targets.limits import describe, offenders
 from qforge.targets.target import Handoff
 
+_MISCOMPILED = "narrow-elu"  # the one unproven form that builds and is then wrong
 
-def write_handoff(build: Handoff, folder: Path) -> None:
+
+def write_handoff(build: Handoff, chip: Chip, folder: Path) -> list[NextStep]:
     """Checks the Q/DQ model, then writes it and the float fallback, each with a config and a command."""
-    cut = [name_of(value) for value in npu_outputs(build.float_model.graph)]
+    config, model = build.config, build.float_model
+    cut = [name_of(value) for value in npu_outputs(model.graph)]
     if not cut:
         raise UserError("No part of the model can run on the NPU, so there is nothing to give to Pulsar2.")
     quantized = npu_part(build.qdq_model, cut)
-    _enforce_rules(quantized, _beyond_our_control(build, quantized))
+    doubts = _enforce_rules(quantized, _beyond_our_control(build, quantized))
+    if not chip.imports_qdq:
+        doubts.append(f"Axera does not say whether it imports Q/DQ models for {chip.name}.")
 
-    specs = input_specs(quantized)
-    stems = file_stems(name_of(value) for value in build.float_model.graph.inputs)
-    archives = {spec.name: f"calibration/{stems[spec.name]}.tar" for spec in specs}
-    _copy_check_inputs(build.config, [f"{stems[spec.name]}.bin" for spec in specs], folder)
-    for spec in specs:
-        arrays = [sample[spec.name].astype(spec.dtype, copy=False) for sample in build.samples]
-        _write_archive(arrays, folder / archives[spec.name])
+    specs, stems = input_specs(quantized), file_stems(map(name_of, model.graph.inputs))
+    _copy_check_inputs(config, [f"{stems[spec.name]}.bin" for spec in specs], folder)
+    # Pulsar2 demands a dataset, though it takes every scale from the model.
+    noise = made_up_sample(model, build.plan)
+    made_up = [
+        InputQuantConfig(s.name, f"calibration/{stems[s.name]}.tar", DataFormat.Numpy, -1) for s in specs
+    ]
+    for spec, entry in zip(specs, made_up, strict=True):
+        _write_archive(noise[spec.name].astype(spec.dtype), folder / entry.calibration_dataset)
+    wanted = [fallback_dataset(config, spec, f"data/{stems[spec.name]}.tar") for spec in specs]
+    needs = {entry.calibration_dataset: _contents(entry, s) for s, entry in zip(specs, wanted, strict=True)}
 
-    layers = layer_configs(build.float_model, build.plan)
-    half_inputs = [spec.name for spec in input_specs(build.float_model) if spec.dtype == np.float16]
-    fallback = npu_part(to_qdq(build.float_model, QuantPlan()), cut)
-    for model, model_file, config_file, script in (
-        (quantized, "model.qdq.onnx", "pulsar2.json", "build.sh"),
-        (fallback, "model.float.onnx", "pulsar2.float.json", "build.float.sh"),
-    ):
-        settings = pulsar2_config(
-            build.config,
-            model,
-            model_file=model_file,
-            quantized=model is quantized,
-            archives=archives,
-            layers=layers,
-            half_inputs=half_inputs,
-        )
-        save_model(model, folder / model_file)
-        _write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", folder / config_file)
-        _write_text(_script(settings, config_file), folder / script, mode=0o755)
+    layers = layer_configs(model, build.plan)
+
+    def write(part: ir.Model, datasets: list[InputQuantConfig], kind: str, checks: Sequence[str] = ()) -> str:
+        model_file, config_file = f"model{kind or '.qdq'}.onnx", f"pulsar2{kind}.json"
+        settings = pulsar2_config(config, model, model_file, datasets, layers, quantized=not kind)
+        save_model(part, folder / model_file)
+        write_text(folder / config_file, json.dumps(settings, indent=2, ensure_ascii=False) + "\n")
+        command = ["pulsar2", "build", "--config", config_file]
+        for flag in ("input", "output_dir", "target_hardware"):
+            command += [f"--{flag}", str(settings[flag])]
+        return write_script(folder / f"build{kind}.sh", command, checks)
+
+    command = write(quantized, made_up, "")
+    pleas = {
+        path: shlex.quote(f"Put your calibration data in {path}: {what}.") for path, what in needs.items()
+    }
+    checks = [f"test -f {path} || {{ echo {plea} >&2; exit 2; }}" for path, plea in pleas.items()]
+    write(npu_part(to_qdq(model, QuantPlan()), cut), wanted, ".float", checks)
+    fallback = (
+        "If Pulsar2 refuses the model, axera/build.float.sh has it quantize the float model by itself. That "
+        "needs real data, of which axera/ holds none, so add "
+        + "; and ".join(f"axera/{path}, {what}" for path, what in needs.items())
+    )
+    return [
+        NextStep(
+            "Copy axera/ to where Pulsar2 runs, and compile it for the board. axera/build.sh does the same.",
+            command,
+        ),
+        *write_cpu_part(model, folder),
+        NextStep(" ".join([f"{fallback}.", *doubts])),
+    ]
+
+
+def _contents(dataset: InputQuantConfig, spec: TensorSpec) -> str:
+    if dataset.calibration_format == DataFormat.Image:
+        return "a tar of JPEG or PNG images"
+    return f"a tar of .npy files, each {spec.dtype} of shape {list(spec.shape)} as the model takes it"
 
 
 def _beyond_our_control(build: Handoff, model: ir.Model) -> Collection[str | None]:
@@ -81,21 +110,22 @@ def _beyond_our_control(build: Handoff, model: ir.Model) -> Collection[str | Non
     return ()
 
 
-def _enforce_rules(model: ir.Model, excused: Collection[str | None]) -> None:
-    failed: dict[Rule, list[str]] = {}
-    unproven: dict[Rule, list[str]] = {}
-    for rule, subject in find_violations(model):
-        (failed if rule.hard and subject not in excused else unproven).setdefault(rule, []).append(
-            repr(subject)
-        )
-    for rule, subjects in unproven.items():
-        events.warn(
-            f"Pulsar2 is not known to import {abridged(subjects)}: in Axera's own Q/DQ models, {rule.text} "
-            f"[{rule.name}]. If it refuses, use axera/build.float.sh."
-        )
+def _enforce_rules(model: ir.Model, excused: Collection[str | None]) -> list[str]:
+    """Returns a sentence for each form that is only unproven, about which a user can do nothing."""
+    failed, doubts = [], []
+    for rule, nodes in offenders(model.graph, RULES).items():
+        sentence = f"is not known to import {describe(nodes)}: in Axera's own Q/DQ models, {rule}."
+        if rule.fatal and (ours := [node for node in nodes if node.name not in excused]):
+            failed.append(f"  {describe(ours)}: {rule}")
+        elif rule.fatal or rule.name == _MISCOMPILED:
+            events.warn(
+                f"Pulsar2 {sentence} Give it other types in layer_configs, or use axera/build.float.sh."
+            )
+        else:
+            doubts.append(f"It {sentence}")
     if failed:
-        lines = [f"  {abridged(subjects)}: {rule.text} [{rule.name}]" for rule, subjects in failed.items()]
-        raise CheckFailed("\n".join(["The Q/DQ model breaks rules of Pulsar2's importer:", *lines]))
+        raise CheckFailed("\n".join(["The Q/DQ model breaks rules of Pulsar2's importer:", *failed]))
+    return doubts
 
 
 def _copy_check_inputs(config: BuildConfig, names: Sequence[str], folder: Path) -> None:
@@ -107,27 +137,14 @@ def _copy_check_inputs(config: BuildConfig, names: Sequence[str], folder: Path) 
     for file in files:
         with replacing(folder / SAMPLE_FOLDER / file.name) as partial:
             shutil.copyfile(file, partial)
+    events.note(f"axera/{SAMPLE_FOLDER}/ holds your own data: the files of compiler.input_sample_dir.")
 
 
-def _write_archive(arrays: Sequence[np.ndarray], path: Path) -> None:
+def _write_archive(array: np.ndarray, path: Path) -> None:
+    content = io.BytesIO()
+    np.save(content, array, allow_pickle=False)
+    member = tarfile.TarInfo("noise.npy")  # no date, no owner
+    member.size = content.tell()
+    content.seek(0)
     with replacing(path) as partial, tarfile.open(partial, "w") as archive:
-        for index, array in enumerate(arrays):
-            content = io.BytesIO()
-            np.save(content, np.asarray(array, order="C"), allow_pickle=False)
-            member = tarfile.TarInfo(f"{index:04}.npy")  # no date, no owner
-            member.size = content.tell()
-            content.seek(0)
-            archive.addfile(member, content)
-
-
-def _script(settings: dict[str, Any], config_file: str) -> str:
-    command = ["pulsar2", "build", "--config", config_file]
-    for flag in ("input", "output_dir", "target_hardware"):
-        command += [f"--{flag}", str(settings[flag])]
-    return f'#!/bin/sh\ncd "$(dirname "$0")" || exit\nexec {shlex.join(command)} "$@"\n'
-
-
-def _write_text(text: str, path: Path, mode: int = 0o644) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
-        partial.chmod(mode)
+        archive.addfile(member, content)

@@ -58,9 +58,14 @@ def _listed_cast(node: ir.Node) -> bool:
     return ends_fp16_model or node.outputs[0].dtype in _CAST_TYPES  # the hand-off leaves such a Cast out
 
 
-def _listed_rounding(node: ir.Node) -> bool:
-    is_nearest = attribute(node, "mode", "nearest") == "nearest"
-    return not is_nearest or attribute(node, "nearest_mode") == "round_prefer_ceil"
+def _known_rounding(node: ir.Node) -> bool:
+    """Axera lists one rounding. Its own YOLO examples have another, with which PyTorch repeats values."""
+    rounding = attribute(node, "nearest_mode")
+    if attribute(node, "mode", "nearest") != "nearest" or rounding == "round_prefer_ceil":
+        return True
+    sizes = zip(shape_of(node.inputs[0]), shape_of(node.outputs[0]), strict=True)
+    is_pytorchs = (rounding, attribute(node, "coordinate_transformation_mode")) == ("floor", "asymmetric")
+    return is_pytorchs and all(before and after % before == 0 for before, after in sizes)
 
 
 def _no_unit_factor_at_output(node: ir.Node) -> bool:
@@ -104,8 +109,8 @@ _SHARED = (
     Limit("cast-type", "Axera lists casts only to FP32 and to integers of 8 to 32 bits",
           _listed_cast, ("Cast",), fatal=False),
     Limit("resize-rounding",
-          "Axera lists only nearest_mode round_prefer_ceil, though PyTorch's floor probably builds",
-          _listed_rounding, ("Resize",), fatal=False),
+          "nearest_mode must be round_prefer_ceil, or PyTorch's floor with a whole factor",
+          _known_rounding, ("Resize",), fatal=False),
     Limit("failed-alone", "the op is listed, but a graph of it alone is reported not to build",
           lambda node: False, ("LpNormalization", "Xor"), fatal=False),
     Limit("matrix-product", "a Mul of vectors is reported not to build",

@@ -44,7 +44,8 @@ otherwise stops the build.
 
 Every Q/DQ model is checked against these before the hand-off is written. A *hard* rule ends the build
 with exit status 3, unless your config dictated the form (an imported model, an FP32 layer, or
-optimisation switched off); then it warns, as the others do.
+optimisation switched off); then it warns. An *unproven* form is one that Axera's exporters never write,
+but that is not known to fail. The report's next steps name it, beside the fallback.
 
 {rules}
 """
@@ -61,7 +62,7 @@ def manual() -> str:
         (chip.name, chip.borrowed_from or "its own", "yes" if chip.imports_qdq else "not stated")
         for chip in CHIPS.values()
     ]
-    rules = [(rule.name, rule.text, "hard" if rule.hard else "warns") for rule in RULES]
+    rules = [(rule.name, rule.text, "hard" if rule.fatal else "unproven") for rule in RULES]
     return _PAGE.format(
         chips=_table(("`target_hardware`", "Operator list", "Pulsar2 imports Q/DQ"), chips),
         npus=_table(("Chip", "Cores", *(title for title, _ in _FIGURES.values()), "Basis"), _npus()),

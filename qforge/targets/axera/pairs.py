@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import made_by
 from qforge.core.graph import DQ, Q, attribute, constant_of, input_at
 from qforge.core.op_traits import CONVOLUTIONS
 
@@ -33,9 +34,7 @@ def encoding(node: ir.Node | None) -> Encoding | None:
 
 def source(node: ir.Node | None, index: int, *op_types: str) -> ir.Node | None:
     """The node that produces that input, if it is of one of these types."""
-    value = None if node is None else input_at(node, index)
-    producer = None if value is None else value.producer()
-    return producer if producer is not None and producer.op_type in op_types else None
+    return None if node is None else made_by(input_at(node, index), *op_types)
 
 
 def readers(node: ir.Node, *op_types: str) -> list[ir.Node]:

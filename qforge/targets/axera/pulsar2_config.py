@@ -1,46 +1,71 @@
 """The config that goes with an exported model: Pulsar2's own fields, and none that we applied already."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 import onnx_ir as ir
 
-from qforge.config.inputs import input_processor, output_processor
+from qforge.config.inputs import input_config, input_processor, output_processor
 from qforge.config.schema import (
     BuildConfig,
     ColorSpace,
     CompilerConfig,
+    DataFormat,
     DataType,
     InputProcessor,
+    InputQuantConfig,
     LayerConfig,
     Layout,
     QuantMethod,
 )
-from qforge.core.graph import TensorSpec, input_specs, name_of
-from qforge.data.preprocessing import channel_order, tensor_layout
+from qforge.core.graph import TensorSpec, input_specs, name_of, npu_outputs
+from qforge.data.preprocessing import channel_order, per_channel, tensor_layout
+from qforge.lowering.host import host_inputs
 
 OUTPUT_FOLDER = "build"
 SAMPLE_FOLDER = "check_inputs"
 # Both as in Axera's own Q/DQ recipes.
 _EXACT_CHECK = 2
 _IMPORT_SETTINGS = {"calibration_method": "MinMax", "conv_bias_data_type": "FP32"}
+# Pulsar2 feeds FP32 unless it is told otherwise, and has no 64-bit types.
+_FED_AS = {
+    "float16": DataType.FP16,
+    **dict.fromkeys(["bool", "uint8"], DataType.U8),
+    "int8": DataType.S8,
+    "uint16": DataType.U16,
+    "int16": DataType.S16,
+    **dict.fromkeys(["uint32", "uint64"], DataType.U32),
+    **dict.fromkeys(["int32", "int64"], DataType.S32),
+}
+
+
+def fallback_dataset(config: BuildConfig, spec: TensorSpec, path: str) -> InputQuantConfig:
+    """How Pulsar2 is to read the user's own data, once that is at `path`: as images if ours were."""
+    ours, processor = input_config(config, spec.name), input_processor(config, spec.name)
+    size = ours.calibration_size if ours else -1
+    if not (ours and ours.calibration_format == DataFormat.Image and _channels(processor, spec) in (1, 3)):
+        return InputQuantConfig(spec.name, path, DataFormat.Numpy, size)
+    mean, std = (ours.calibration_mean or processor.mean, ours.calibration_std or processor.std)
+    lists = per_channel(mean, std, _channels(processor, spec), spec.name)
+    return InputQuantConfig(spec.name, path, DataFormat.Image, size, *(each.tolist() for each in lists))
 
 
 def pulsar2_config(
     config: BuildConfig,
-    model: ir.Model,
-    *,
+    whole: ir.Model,
     model_file: str,
-    quantized: bool,
-    archives: Mapping[str, str],
+    datasets: Sequence[InputQuantConfig],
     layers: Sequence[LayerConfig],
-    half_inputs: Sequence[str],
+    *,
+    quantized: bool,
 ) -> dict[str, Any]:
-    """Plain JSON data. `archives` has each input's calibration file; `half_inputs` were FP16 for the user."""
-    inputs = input_specs(model)
-    outputs = [_changed(output_processor(config, name_of(value))) for value in model.graph.outputs]
+    """Plain JSON data for the NPU's part of `whole`."""
+    inputs = {spec.name: spec for spec in input_specs(whole)}
+    # What the CPU's part reads must reach it as it is.
+    ends = set(whole.graph.outputs) - set(host_inputs(whole.graph))
+    outputs = [_changed(output_processor(config, name_of(v))) for v in npu_outputs(whole.graph) if v in ends]
     settings = {
         "input": model_file,
         "output_dir": OUTPUT_FOLDER,
@@ -49,20 +74,12 @@ def pulsar2_config(
         "target_hardware": config.target_hardware,
         "npu_mode": config.npu_mode,
         "quant": {
-            "input_configs": [
-                {
-                    "tensor_name": spec.name,
-                    "calibration_dataset": archives[spec.name],
-                    "calibration_format": "Numpy",
-                    "calibration_size": -1,
-                }
-                for spec in inputs
-            ],
+            "input_configs": [{k: v for k, v in vars(e).items() if v != []} for e in datasets],
             "layer_configs": _plain(list(layers)),
             **(_IMPORT_SETTINGS if quantized else _calibration_settings(config)),
         },
         "input_processors": [
-            _changed(_explicit(config, spec, was_half=spec.name in half_inputs)) for spec in inputs
+            _changed(_explicit(config, inputs[e.tensor_name], e.calibration_format)) for e in datasets
         ],
         "output_processors": [entry for entry in outputs if len(entry) > 1],
         "compiler": {"check": _EXACT_CHECK} | _changed(_for_vendor(config.compiler)),
@@ -80,23 +97,32 @@ def _calibration_settings(config: BuildConfig) -> dict[str, str]:
     }
 
 
-def _explicit(config: BuildConfig, spec: TensorSpec, *, was_half: bool) -> InputProcessor:
-    """With all that we inferred written out. Our calibration files give Pulsar2 no mean to fall back on."""
+def _explicit(config: BuildConfig, spec: TensorSpec, calibrated_on: DataFormat) -> InputProcessor:
+    """With all that we inferred written out. Arrays give Pulsar2 no mean to fall back on."""
     processor = input_processor(config, spec.name)
     if tensor_layout(processor, spec.shape) == Layout.NHWC != processor.tensor_layout:
         processor = replace(
             processor, tensor_layout=Layout.NHWC, src_layout=processor.src_layout or Layout.NHWC
         )
     is_colour = processor.src_format.is_yuv or processor.src_format in (ColorSpace.RGB, ColorSpace.BGR)
-    if processor.tensor_format == ColorSpace.AutoColorSpace and is_colour:
-        processor = replace(processor, tensor_format=channel_order(processor))
+    if processor.tensor_format == ColorSpace.AutoColorSpace and (
+        is_colour or calibrated_on == DataFormat.Image
+    ):
+        is_gray = not is_colour and _channels(processor, spec) == 1
+        processor = replace(processor, tensor_format=ColorSpace.GRAY if is_gray else channel_order(processor))
     channels = len(processor.mean or processor.std)
     return replace(
         processor,
         mean=processor.mean or [0.0] * channels,
         std=processor.std or [1.0] * channels,
-        src_dtype=processor.src_dtype or (DataType.FP16 if was_half else None),
+        src_dtype=processor.src_dtype or _FED_AS.get(spec.dtype.name),
     )
+
+
+def _channels(processor: InputProcessor, spec: TensorSpec) -> int:
+    """Of an input that can take images; else 0."""
+    axis = -1 if tensor_layout(processor, spec.shape) == Layout.NHWC else 1
+    return spec.shape[axis] if len(spec.shape) == 4 else 0
 
 
 def _for_vendor(compiler: CompilerConfig) -> CompilerConfig:

@@ -4,15 +4,14 @@ Axera publishes no specification, so the rules describe what its own exporters w
 known to fail. A hard rule is one of those; the others mark forms that nobody has shown to work.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import DQ, OPSET, Q, attribute, constant_of, input_at
+from qforge.core.graph import DQ, Q, attribute, constant_of, input_at, shape_of
+from qforge.core.limits import Limit
 from qforge.core.op_traits import CLAMPS, CONVOLUTIONS, PRODUCTS, SHARES_GRID
 from qforge.core.operands import is_float, sole_reader
 from qforge.export.plain import omitted_attributes
@@ -28,49 +27,16 @@ from qforge.targets.axera.pairs import (
 
 _Type = ir.DataType
 _LAYERS = PRODUCTS | {"Gemm"}
-_Search = Callable[[ir.Graph], Iterable[str | None]]
-_Test = Callable[[ir.Node], object]
+_Test = Callable[[ir.Node], Any]
+
+RULES: list[Limit] = []
 
 
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    text: str
-    hard: bool
-    offenders: _Search
-
-
-class Violation(NamedTuple):
-    rule: Rule
-    subject: str
-    """The name of the node or tensor at fault."""
-
-
-RULES: list[Rule] = []
-
-
-def find_violations(model: ir.Model) -> list[Violation]:
-    return [Violation(rule, name or "") for rule in RULES for name in rule.offenders(model.graph)]
-
-
-def _graph_rule(name: str, text: str, *, hard: bool = True) -> Callable[[_Search], _Search]:
-    def register(offenders: _Search) -> _Search:
-        RULES.append(Rule(name, text, hard, offenders))
-        return offenders
-
-    return register
-
-
-def _node_rule(name: str, text: str, *op_types: str, hard: bool = True) -> Callable[[_Test], _Test]:
+def _rule(name: str, text: str, *op_types: str, hard: bool = True) -> Callable[[_Test], _Test]:
     """For a function that says whether a node of these types (or of any) keeps the rule."""
 
     def register(holds: _Test) -> _Test:
-        def offenders(graph: ir.Graph) -> list[str | None]:
-            return [
-                node.name for node in graph if (not op_types or node.op_type in op_types) and not holds(node)
-            ]
-
-        RULES.append(Rule(name, text, hard, offenders))
+        RULES.append(Limit(name, text, holds, op_types, fatal=hard))
         return holds
 
     return register
@@ -79,12 +45,7 @@ def _node_rule(name: str, text: str, *op_types: str, hard: bool = True) -> Calla
 # The file
 
 
-@_graph_rule("opset", f"the opset is {OPSET}")
-def _opset(graph: ir.Graph) -> list[str]:
-    return [] if (version := graph.opset_imports.get("")) == OPSET else [f"opset {version}"]
-
-
-@_node_rule("standard-ops", "every op is standard ONNX, and only Q and DQ touch quantized codes")
+@_rule("standard-ops", "every op is standard ONNX, and only Q and DQ touch quantized codes")
 def _standard_ops(node: ir.Node) -> bool:
     is_integer_op = node.op_type.startswith(("QLinear", "DynamicQuantize")) or node.op_type.endswith(
         "Integer"
@@ -92,49 +53,35 @@ def _standard_ops(node: ir.Node) -> bool:
     return node.domain == "" and not is_integer_op
 
 
-@_graph_rule("static-shapes", "inputs and outputs have fixed shapes")
-def _static_shapes(graph: ir.Graph) -> list[str | None]:
-    return [v.name for v in (*graph.inputs, *graph.outputs) if v.shape is None or not v.shape.is_static()]
+@_rule("batch-one", "images come in a batch of 1", hard=False)
+def _batch_one(node: ir.Node) -> bool:
+    shapes = [shape_of(value) for value in node.inputs if value is not None and value.is_graph_input()]
+    return all(len(shape) != 4 or shape[0] == 1 for shape in shapes)
 
 
-@_graph_rule("batch-one", "images come in a batch of 1", hard=False)
-def _batch_one(graph: ir.Graph) -> list[str | None]:
-    return [v.name for v in graph.inputs if v.shape is not None and len(v.shape) == 4 and v.shape[0] != 1]
-
-
-@_graph_rule("float-ends", "inputs and outputs are FP32", hard=False)
-def _float_ends(graph: ir.Graph) -> list[str | None]:
-    return [value.name for value in (*graph.inputs, *graph.outputs) if value.dtype != _Type.FLOAT]
-
-
-@_graph_rule("unique-names", "every node has a name of its own")
-def _unique_names(graph: ir.Graph) -> list[str | None]:
-    return [name for name, count in Counter(node.name for node in graph).items() if count > 1 or not name]
-
-
-@_node_rule("explicit-attributes", "attributes are written out, even at their defaults")
+@_rule("explicit-attributes", "attributes are written out, even at their defaults")
 def _explicit_attributes(node: ir.Node) -> bool:
     return not omitted_attributes(node)
 
 
-@_node_rule("folded", "constants and BatchNormalization are folded", hard=False)
+@_rule("folded", "constants and BatchNormalization are folded", hard=False)
 def _folded(node: ir.Node) -> bool:
     is_constant = all(value is None or value.is_initializer() for value in node.inputs)
     return node.op_type == DQ or not (is_constant or node.op_type == "BatchNormalization")
 
 
-@_node_rule("plain-parameters", "Q and DQ have an FP32 scale and a zero point, both initializers", Q, DQ)
+@_rule("plain-parameters", "Q and DQ have an FP32 scale and a zero point, both initializers", Q, DQ)
 def _plain_parameters(node: ir.Node) -> bool:
     given = [value for value in node.inputs[1:] if value is not None and value.is_initializer()]
     return len(given) == 2 and given[0].dtype == _Type.FLOAT
 
 
-@_node_rule("positive-scales", "scales are finite and positive", Q, DQ)
+@_rule("positive-scales", "scales are finite and positive", Q, DQ)
 def _positive_scales(node: ir.Node) -> bool:
     return (found := encoding(node)) is None or all(0 < scale < np.inf for scale in found.scale)
 
 
-@_node_rule("typed-codes", "codes have the type of their zero point, at 4 bits too", DQ)
+@_rule("typed-codes", "codes have the type of their zero point, at 4 bits too", DQ)
 def _typed_codes(node: ir.Node) -> bool:
     found, codes = encoding(node), node.inputs[0]
     if found is None or codes is None:
@@ -145,21 +92,21 @@ def _typed_codes(node: ir.Node) -> bool:
 # Tensors
 
 
-@_node_rule("activation-pair", "an activation has one scale, and a Q is read only by a matching DQ", Q)
+@_rule("activation-pair", "an activation has one scale, and a Q is read only by a matching DQ", Q)
 def _activation_pair(node: ir.Node) -> bool:
     scale, after = constant_of(node.inputs[1]), node.successors()
     matching = [reader for reader in readers(node, DQ) if encoding(reader) == encoding(node)]
     return (scale is None or scale.ndim == 0) and 0 < len(matching) == len(after)
 
 
-@_node_rule("activation-type", "activations are U4, U8 or U16, or S8 or S16 with zero point 0", Q, hard=False)
+@_rule("activation-type", "activations are U4, U8 or U16, or S8 or S16 with zero point 0", Q, hard=False)
 def _activation_type(node: ir.Node) -> bool:
     if (found := encoding(node)) is None or found.dtype in (_Type.UINT4, _Type.UINT8, _Type.UINT16):
         return True
     return found.dtype in (_Type.INT8, _Type.INT16) and not any(found.zero_point)
 
 
-@_node_rule("symmetric-weights", "weights are signed, with zero point 0, and skip the lowest code", *_LAYERS)
+@_rule("symmetric-weights", "weights are signed, with zero point 0, and skip the lowest code", *_LAYERS)
 def _symmetric_weights(node: ir.Node) -> bool:
     found, codes = encoding(weight_of(node)), stored_codes(weight_of(node))
     if found is None or codes is None:
@@ -167,7 +114,7 @@ def _symmetric_weights(node: ir.Node) -> bool:
     return found.is_signed and not any(found.zero_point) and int(codes.min()) > int(found.dtype.min)
 
 
-@_node_rule("weight-axis", "weight scales follow the output channels", *_LAYERS)
+@_rule("weight-axis", "weight scales follow the output channels", *_LAYERS)
 def _weight_axis(node: ir.Node) -> bool:
     weight = weight_of(node)
     found, codes = encoding(weight), stored_codes(weight)
@@ -177,12 +124,12 @@ def _weight_axis(node: ir.Node) -> bool:
     return attribute(weight, "axis", 1) % codes.ndim == axis and len(found.scale) == codes.shape[axis]
 
 
-@_node_rule("lone-weights", "each layer has a DQ of its own for its weights", *_LAYERS)
+@_rule("lone-weights", "each layer has a DQ of its own for its weights", *_LAYERS)
 def _lone_weights(node: ir.Node) -> bool:
     return (weight := weight_of(node)) is None or sole_reader(weight.outputs[0]) is not None
 
 
-@_node_rule("weight-type", "a Conv's weights are S4 or S8, per channel", *CONVOLUTIONS, hard=False)
+@_rule("weight-type", "a Conv's weights are S4 or S8, per channel", *CONVOLUTIONS, hard=False)
 def _weight_type(node: ir.Node) -> bool:
     found, codes = encoding(weight_of(node)), stored_codes(weight_of(node))
     if found is None or codes is None:
@@ -190,7 +137,7 @@ def _weight_type(node: ir.Node) -> bool:
     return found.dtype.bitwidth <= 8 and len(found.scale) == codes.shape[node.op_type == "ConvTranspose"]
 
 
-@_node_rule("bias-scale", "an integer bias is INT32, at input scale × weight scale", *CONVOLUTIONS)
+@_rule("bias-scale", "an integer bias is INT32, at input scale × weight scale", *CONVOLUTIONS)
 def _bias_scale(node: ir.Node) -> bool:
     inputs, weights, bias = (encoding(source(node, index, DQ)) for index in range(3))
     if bias is None or weights is None or weight_of(node) is None:
@@ -202,9 +149,7 @@ def _bias_scale(node: ir.Node) -> bool:
     return bool(np.all(np.abs(ratio - 1) < 1e-5))  # by ratio, since all scales are close to zero
 
 
-@_node_rule(
-    "linear-form", "linear weights are [out, in], read by Gemm or through Transpose", "Gemm", "MatMul"
-)
+@_rule("linear-form", "linear weights are [out, in], read by Gemm or through Transpose", "Gemm", "MatMul")
 def _linear_form(node: ir.Node) -> bool:
     direct = source(node, 1, DQ)
     if stored_codes(direct) is None or (found := encoding(direct)) is None or len(found.scale) == 1:
@@ -212,13 +157,13 @@ def _linear_form(node: ir.Node) -> bool:
     return bool(attribute(node, "transB"))
 
 
-@_node_rule("linear-bias", "a linear layer's bias is float", "Gemm", "Add")
+@_rule("linear-bias", "a linear layer's bias is float", "Gemm", "Add")
 def _linear_bias(node: ir.Node) -> bool:
     found = encoding(source(node, 2 if node.op_type == "Gemm" else 1, DQ))
     return found is None or found.dtype != _Type.INT32
 
 
-@_node_rule("signed-product", "activations are multiplied signed and symmetric", "MatMul", "GridSample")
+@_rule("signed-product", "activations are multiplied signed and symmetric", "MatMul", "GridSample")
 def _signed_product(node: ir.Node) -> bool:
     operands = [source(node, index, DQ) for index in (0, 1)]
     if not all(source(operand, 0, Q) for operand in operands):
@@ -226,13 +171,13 @@ def _signed_product(node: ir.Node) -> bool:
     return all(e.is_signed and not any(e.zero_point) for e in map(encoding, operands) if e is not None)
 
 
-@_node_rule("no-scalars", "a constant operand has at least one axis", "Add", "Mul", hard=False)
+@_rule("no-scalars", "a constant operand has at least one axis", "Add", "Mul", hard=False)
 def _no_scalars(node: ir.Node) -> bool:
     operands = [stored_codes(source(node, index, DQ)) for index in (0, 1)]
     return all(codes is None or codes.ndim for codes in operands)
 
 
-@_node_rule("float-island", f"only {', '.join(sorted(FLOAT_OPS))} read floats", hard=False)
+@_rule("float-island", f"only {', '.join(sorted(FLOAT_OPS))} read floats", hard=False)
 def _float_island(node: ir.Node) -> bool:
     if node.op_type in {Q, DQ, "Cast", *FLOAT_OPS, *SHARES_GRID, *CLAMPS} or not is_float(input_at(node, 0)):
         return True
@@ -249,7 +194,7 @@ def _is_inside_rms_norm(node: ir.Node) -> bool:
 # Placement
 
 
-@_node_rule("conv-output", "a Conv's output goes to a Q, through one Relu or Clip at most", *CONVOLUTIONS)
+@_rule("conv-output", "a Conv's output goes to a Q, through one Relu or Clip at most", *CONVOLUTIONS)
 def _conv_output(node: ir.Node) -> bool:
     """Or it is FP32, which Pulsar2 offers for an output or for a float island."""
     reader = sole_reader(node.outputs[0])
@@ -257,13 +202,13 @@ def _conv_output(node: ir.Node) -> bool:
     return all(after.op_type in {Q, *FLOAT_OPS, *SHARES_GRID} for after in last.successors())
 
 
-@_node_rule("fused-relu", "nothing is rounded between a Conv and its Relu", *CLAMPS, hard=False)
+@_rule("fused-relu", "nothing is rounded between a Conv and its Relu", *CLAMPS, hard=False)
 def _fused_relu(node: ir.Node) -> bool:
     rounded = node.inputs[0]
     return not (before_rounding(node, 0, *CONVOLUTIONS) and rounded is not None and sole_reader(rounded))
 
 
-@_node_rule("whole-silu", "nothing is rounded between the Sigmoid and the Mul of a SiLU", "Mul")
+@_rule("whole-silu", "nothing is rounded between the Sigmoid and the Mul of a SiLU", "Mul")
 def _whole_silu(node: ir.Node) -> bool:
     for index, gate in enumerate(node.inputs):
         sigmoid = before_rounding(node, index, "Sigmoid")
@@ -272,25 +217,25 @@ def _whole_silu(node: ir.Node) -> bool:
     return True
 
 
-@_node_rule("hard-sigmoid", "HardSigmoid has a DQ before it and a Q after it", "HardSigmoid")
+@_rule("hard-sigmoid", "HardSigmoid has a DQ before it and a Q after it", "HardSigmoid")
 def _hard_sigmoid(node: ir.Node) -> bool:
     return source(node, 0, DQ) is not None and bool(readers(node, Q))
 
 
-@_node_rule("concat-inputs", "the inputs of a Concat share one scale and zero point", "Concat")
+@_rule("concat-inputs", "the inputs of a Concat share one scale and zero point", "Concat")
 def _concat_inputs(node: ir.Node) -> bool:
     found = {encoding(source(node, index, DQ)) for index in range(len(node.inputs))}
     is_float_island = None in found or not readers(node, Q)
     return is_float_island or len(found) == 1
 
 
-@_node_rule("requantize", "a DQ never feeds a Q directly, but through an Identity", Q)
+@_rule("requantize", "a DQ never feeds a Q directly, but through an Identity", Q)
 def _requantize(node: ir.Node) -> bool:
     return source(node, 0, DQ) is None
 
 
-@_node_rule("split-outputs", "the outputs of a Split keep its input's scale and zero point", "Split")
-@_node_rule(
+@_rule("split-outputs", "the outputs of a Split keep its input's scale and zero point", "Split")
+@_rule(
     "moved-data",
     "ops that move data keep their input's scale and zero point",
     *sorted(SHARES_GRID - {"Split", "Identity"}),
@@ -301,7 +246,7 @@ def _keeps_parameters(node: ir.Node) -> bool:
     return before is None or all(encoding(after) == before for after in readers(node, Q))
 
 
-@_node_rule("signed-attention", "attention stays signed through its Softmax", "MatMul", hard=False)
+@_rule("signed-attention", "attention stays signed through its Softmax", "MatMul", hard=False)
 def _signed_attention(node: ir.Node) -> bool:
     softmax = before_rounding(node, 0, "Softmax") or _behind_requantize(node, "Softmax")
     if softmax is None or source(source(node, 1, DQ), 0, Q) is None:
@@ -318,26 +263,26 @@ def _behind_requantize(node: ir.Node, op_type: str) -> ir.Node | None:
 # Known failures
 
 
-@_node_rule("gemm-factors", "Gemm's alpha and beta are 1", "Gemm")
+@_rule("gemm-factors", "Gemm's alpha and beta are 1", "Gemm")
 def _gemm_factors(node: ir.Node) -> bool:
     return bool(attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1)
 
 
-@_node_rule("no-padding-op", "padding is part of a Conv, not a quantized Pad", "Pad", hard=False)
+@_rule("no-padding-op", "padding is part of a Conv, not a quantized Pad", "Pad", hard=False)
 def _no_padding_op(node: ir.Node) -> bool:
     return source(node, 0, DQ) is None
 
 
-@_node_rule("no-lone-identity", "Identity appears only in a requantization", "Identity", hard=False)
+@_rule("no-lone-identity", "Identity appears only in a requantization", "Identity", hard=False)
 def _no_lone_identity(node: ir.Node) -> bool:
     return source(node, 0, DQ) is not None and bool(readers(node, Q))
 
 
-@_node_rule("finite-mask", "Where chooses between finite values", "Where", hard=False)
+@_rule("finite-mask", "Where chooses between finite values", "Where", hard=False)
 def _finite_mask(node: ir.Node) -> bool:
     return all(data is None or np.isfinite(data).all() for data in map(constant_of, node.inputs[1:]))
 
 
-@_node_rule("narrow-elu", "Elu is not 16 bits wide, which Pulsar2 6.0 and 7.0 miscompile", "Elu", hard=False)
+@_rule("narrow-elu", "Elu is not 16 bits wide, which Pulsar2 6.0 and 7.0 miscompile", "Elu", hard=False)
 def _narrow_elu(node: ir.Node) -> bool:
     return (found := encoding(source(node, 0, DQ))) is None or found.dtype.bitwidth < 16

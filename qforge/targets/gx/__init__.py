@@ -9,12 +9,14 @@ from qforge.core import events
 from qforge.core.editing import Editor, made_by
 from qforge.core.graph import attribute, on_cpu
 from qforge.core.limits import Limit
+from qforge.core.next_step import NextStep
 from qforge.core.rewriting import Replacement, apply_rules, rule
 from qforge.targets.gx.compiler import find_compiler
 from qforge.targets.gx.cores import CORES, LIMITS
 from qforge.targets.gx.handoff import write_handoff
 from qforge.targets.gx.lowering import RULES, freeze
 from qforge.targets.gx.settings import check_against_model, check_settings
+from qforge.targets.handoff import write_cpu_part
 from qforge.targets.rewrites import rewrite
 from qforge.targets.target import Handoff, Target
 
@@ -39,8 +41,9 @@ class GxTarget(Target):
         check_against_model(self.config, self.core, model.graph)
         return model
 
-    def write_handoff(self, build: Handoff, folder: Path) -> None:
-        write_handoff(build, self.core, self.compiler, folder / "gx")
+    def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
+        step = write_handoff(build, self.core, self.compiler, folder / "gx")
+        return [step, *write_cpu_part(build.float_model, folder / "gx")]
 
     def _failures(self, graph: ir.Graph) -> dict[ir.Node, str]:
         return freeze(graph, self.core).failures

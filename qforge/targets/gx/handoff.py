@@ -10,6 +10,7 @@ import yaml
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.targets.gx.compiler import CONFIG_FILE, Compiler
 from qforge.targets.gx.cores import APUS, GRUS, LEO, Core
@@ -22,7 +23,7 @@ from qforge.targets.target import Handoff
 _MODEL_FILE, _SAMPLES_FILE, _QUANT_FILE = "model.pb", "samples.txt", "quant.yaml"
 
 
-def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder: Path) -> None:
+def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder: Path) -> NextStep:
     config, graph = build.config, build.float_model.graph
     shrunk = named_means(graph, config.gx.mean_shrink_ops)
     if not core.is_integer:
@@ -43,8 +44,7 @@ def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder:
         (folder / _SAMPLES_FILE).write_text("".join("".join(f"{x:.9g}," for x in row) + "\n" for row in rows))
 
     if compiler is None:
-        _explain_how_to_compile(config, core)
-        return
+        return _compile_by_hand(config, core, settings["OUTPUT_FILE"])
     if core is APUS:
         compiler.run(folder, "-q")
         entries = yaml.safe_load(_written(folder / _QUANT_FILE).read_bytes())
@@ -53,12 +53,18 @@ def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder:
         )
     log = compiler.run(folder, "-m")
     _written(folder / settings["OUTPUT_FILE"])
+    if core is APUS:
+        (folder / _SAMPLES_FILE).write_text("")  # the user's data has served, but the config names the file
     (folder / "gxnpuc.log").write_text(log, encoding="utf-8")
     if config.gx.memory_info:
         events.note(log.strip())
     total = re.search(r"Total Memory Size: *(\d+)", log)
     size = f"; it needs {int(total[1]):,} bytes of memory" if total else ""
     events.note(f"gxnpuc compiled gx/{settings['OUTPUT_FILE']} for {core.name}{size}.")
+    return NextStep(
+        f"gxnpuc has compiled gx/{settings['OUTPUT_FILE']}. "
+        "Add it to the firmware; gx/interface.json has its layouts."
+    )
 
 
 def _in_gxnpuc_order(frozen: Frozen, state_pairs: dict[str, str]) -> tuple[dict[str, Held], dict[str, Held]]:
@@ -134,14 +140,20 @@ def _described(tensors: dict[str, Held]) -> dict[str, Any]:
     }
 
 
-def _explain_how_to_compile(config: BuildConfig, core: Core) -> None:
-    command = f"gxnpuc {'-m ' * config.gx.memory_info}{CONFIG_FILE}"
+def _compile_by_hand(config: BuildConfig, core: Core, output: str) -> NextStep:
+    text, command = (
+        f"Compile gx/{output} with gxnpuc.",
+        f"gxnpuc {'-m ' * config.gx.memory_info}{CONFIG_FILE}",
+    )
     if core is APUS:
         command = f"gxnpuc -q {CONFIG_FILE} && {command}"
-        events.warn(
-            "Our scales reach APUS only if qforge runs gxnpuc itself. By hand, it takes its own min/max."
+        text = (
+            "Install gxnpuc and build again: our scales reach APUS only if qforge runs it. By hand, it takes "
+            f"its own min/max from gx/{_SAMPLES_FILE}, which therefore holds a few of your own samples."
         )
+        events.warn(text)
     events.note(f"gxnpuc was not run (`make gx-toolchain` installs it). To compile, run in gx/: {command}")
+    return NextStep(text, f"(cd gx && {command})")
 
 
 def _written(path: Path) -> Path:

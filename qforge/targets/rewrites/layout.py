@@ -8,6 +8,8 @@ import onnx_ir as ir
 from qforge.core.editing import Editor, operand
 from qforge.core.graph import attribute, constant_of, shape_of
 from qforge.core.rewriting import Rewrite
+from qforge.lowering import why_unsupported
+from qforge.lowering.ops.resize import nearest_indices
 
 
 def _tile(node: ir.Node, edit: Editor) -> ir.Value:
@@ -49,9 +51,21 @@ def _depth_to_space(node: ir.Node, edit: Editor) -> ir.Value | None:
     return edit.op("Reshape", edit.transpose(blocks, [0, 3, 1, 4, 2]), list(shape_of(node.outputs[0])))
 
 
+def _resize(node: ir.Node, edit: Editor) -> ir.Value | None:
+    """The nearest values, picked one axis at a time."""
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if attribute(node, "mode", "nearest") != "nearest" or crops or why_unsupported(node):
+        return None
+    x = operand(node)
+    for axis, indices in nearest_indices(node).items():
+        x = edit.op("Gather", x, indices, axis=axis)
+    return x
+
+
 REWRITES: dict[str, Rewrite] = {
     "DepthToSpace": _depth_to_space,
     "Gather": _gather,
     "Pad": _pad,
+    "Resize": _resize,
     "Tile": _tile,
 }

@@ -2,6 +2,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import tarfile
 from dataclasses import replace
@@ -26,9 +27,11 @@ from qforge.config.schema import (
     QuantConfig,
 )
 from qforge.core.errors import CheckFailed, UserError
+from qforge.core.graph import move_to_cpu, npu_nodes
 from qforge.export.qdq import to_qdq
 from qforge.frontend import canonicalize, storage
 from qforge.targets import select_target
+from qforge.targets.axera.chips import FLOAT_OPS
 from qforge.targets.target import Handoff
 from tests.export.models import as_written, classifier, detector, feed_for, op_types, plan_for, run
 
@@ -121,6 +124,7 @@ def test_every_key_is_in_pulsar2s_own_schema(tmp_path, test_data):
 def test_the_folder_can_be_moved_and_our_reader_accepts_its_configs(tmp_path, heard, name):
     written(detector(), tmp_path)
     moved = (tmp_path / "axera").rename(tmp_path / "elsewhere")
+    shutil.copytree(moved / "calibration", moved / "data")  # the user's, for the fallback
     heard.warnings.clear()
     config = load_with_flags(moved / name, {})
     assert heard.warnings == []
@@ -131,15 +135,12 @@ def test_the_folder_can_be_moved_and_our_reader_accepts_its_configs(tmp_path, he
     assert named and named <= {node.name for node in nodes}
 
 
-def test_models_and_samples_are_the_builds_own_and_the_bytes_repeat(tmp_path):
+def test_models_are_the_builds_own_and_the_bytes_repeat(tmp_path):
     build, _ = written(classifier(), tmp_path / "a")
     written(classifier(), tmp_path / "b")
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
     folder, feed = tmp_path / "a/axera", build.samples[1]
-    with tarfile.open(folder / "calibration/x.tar") as archive:
-        assert archive.getnames() == ["0000.npy", "0001.npy"]
-        np.testing.assert_array_equal(np.load(io.BytesIO(archive.extractfile("0001.npy").read())), feed["x"])
     np.testing.assert_array_equal(run(folder / "model.qdq.onnx", feed), run(build.qdq_model, feed))
     np.testing.assert_allclose(run(folder / "model.float.onnx", feed), run(classifier(), feed), atol=1e-4)
 
@@ -168,8 +169,7 @@ def test_the_script_calls_pulsar2_from_its_own_folder(tmp_path):
 )
 def test_a_detector_keeps_every_rule(tmp_path, heard, chip, quant):
     written(detector(), tmp_path, target_hardware=chip, quant=quant)
-    allowed = ("[resize-rounding]", "[signed-attention]") if quant.layer_configs else ("[resize-rounding]",)
-    assert [warning for warning in heard.warnings if not any(rule in warning for rule in allowed)] == []
+    assert heard.warnings == []
 
 
 def test_a_broken_hard_rule_stops_the_build_unless_the_model_was_imported(tmp_path, heard):
@@ -190,7 +190,7 @@ def test_only_the_npus_part_is_handed_over(tmp_path):
     text = "g (float[1,2,4] x, float[1,2,4] late) => (y) { a = Conv(x, w) b = Log(a) y = Add(b, late) }"
     _, settings = written(as_written(text, w=(2, 2, 1)), tmp_path)
     assert [entry["tensor_name"] for entry in settings["quant"]["input_configs"]] == ["x"]
-    for path in tmp_path.glob("axera/*.onnx"):
+    for path in tmp_path.glob("axera/model.*.onnx"):
         model = ir.load(path)
         assert [value.name for value in (*model.graph.inputs, *model.graph.outputs)] == ["x", "a"]
         assert run(path, feed_for(model))[0].shape == (1, 2, 4)
@@ -230,9 +230,90 @@ def test_the_compilers_check_inputs_travel_with_the_folder(tmp_path):
     assert (tmp_path / "axera" / settings["compiler"]["input_sample_dir"] / "x.bin").read_bytes() == b"data"
 
 
-def test_a_chip_with_no_known_importer_warns(tmp_path, heard):
-    written(classifier(), tmp_path, target_hardware="M57")
-    assert ["M57" in warning and "build.float.sh" in warning for warning in heard.warnings] == [True]
+def test_what_is_only_unproven_is_said_beside_the_fallback(tmp_path, heard):
+    model = as_written("g (float[2,1,4,4] x) => (y) { y = Tanh(x) }")
+    build = handoff_for(model, BuildConfig(target_hardware="M57"))
+    *_, fallback = select_target(build.config).write_handoff(build, tmp_path)
+    assert all(word in fallback.text for word in ("build.float.sh", "M57", "[batch-one]"))
+    assert heard.warnings == []
+
+
+def test_a_form_that_is_known_to_be_miscompiled_warns(tmp_path, heard):
+    written(
+        as_written("g (float[1,4] x) => (y) { y = Elu(x) }"), tmp_path, quant=QuantConfig(activation_bits=16)
+    )
+    assert ["[narrow-elu]" in warning for warning in heard.warnings] == [True]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_wide_layers_and_a_cpu_tail_draws_no_warning(tmp_path, heard, seed):
+    rng, target = np.random.default_rng(seed), select_target(BuildConfig())
+    model = target.adapt(canonicalize((detector if seed % 3 else classifier)()))
+    if seed % 2:
+        move_to_cpu(model.graph, [node for node in model.graph if node.name in ("n_bins", "n_classes")])
+    entries = [
+        LayerConfig(layer_name=node.name, data_type=DataType("FP32" if node.op_type in FLOAT_OPS else "U16"))
+        for node in npu_nodes(model.graph)
+        if rng.random() < 0.3
+    ]
+    plan = plan_for(model, layer_configs=entries)
+    heard.warnings.clear()
+    target.write_handoff(Handoff(BuildConfig(), model, plan, to_qdq(model, plan), []), tmp_path)
+    assert heard.warnings == []
+
+
+def test_a_head_with_a_wide_output_is_named_and_reaches_the_cpu_unpermuted(tmp_path, heard):
+    text = "g (float[1,2,4] x) => (y) { a = Conv(x, w) b = Relu(a) [head] c = Conv(b, w) y = Log(c) }"
+    wide = QuantConfig(layer_configs=[LayerConfig(layer_name="head", output_data_type=DataType.U16)])
+    permuted = [OutputProcessor(dst_perm=[0, 2, 1])]
+    _, settings = written(as_written(text, w=(2, 2, 1)), tmp_path, quant=wide, output_processors=permuted)
+    assert settings["quant"]["layer_configs"] == [{"layer_names": ["head"], "output_data_type": "U16"}]
+    assert "output_processors" not in settings and heard.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "fed"), [("int64", "S32"), ("int32", "S32"), ("uint8", "U8"), ("int16", "S16"), ("bool", "U8")]
+)
+def test_an_integer_input_is_not_fed_as_fp32(tmp_path, heard, kind, fed):
+    written(as_written(f"g ({kind}[1,4] x) => (y) {{ a = Cast <to = 1> (x) y = Tanh(a) }}"), tmp_path)
+    for path in tmp_path.glob("axera/*.json"):
+        assert json.loads(path.read_text())["input_processors"] == [{"tensor_name": "x", "src_dtype": fed}]
+    assert heard.warnings == []
+
+
+def test_the_bundled_sample_fits_the_input_and_spans_its_grid(tmp_path):
+    written(classifier(), tmp_path)
+    with tarfile.open(tmp_path / "axera/calibration/x.tar") as archive:
+        (sample,) = (np.load(io.BytesIO(archive.extractfile(member).read())) for member in archive)
+    assert (sample.dtype, sample.shape) == (np.float32, (1, 3, 6, 6))
+    assert -8 <= sample.min() < -7 and 7 < sample.max() <= 8
+
+
+def test_the_fallback_asks_for_the_users_images_and_normalises_them_as_we_did(tmp_path):
+    written(classifier(), tmp_path, **user_settings())
+    settings = json.loads((tmp_path / "axera/pulsar2.float.json").read_text())
+    assert settings["quant"]["input_configs"] == [
+        {
+            "tensor_name": "x",
+            "calibration_dataset": "data/x.tar",
+            "calibration_format": "Image",
+            "calibration_size": 32,
+            "calibration_mean": [0, 0, 0],
+            "calibration_std": [58, 57, 56],
+        }
+    ]
+    (tmp_path / "pulsar2").write_text("#!/bin/sh\necho ran\n")
+    (tmp_path / "pulsar2").chmod(0o755)
+
+    def fallback():
+        path = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+        return subprocess.run([tmp_path / "axera/build.float.sh"], env=path, text=True, capture_output=True)
+
+    assert (fallback().returncode, fallback().stdout) == (2, "")
+    assert "data/x.tar: a tar of JPEG or PNG images" in fallback().stderr
+    (tmp_path / "axera/data").mkdir()
+    (tmp_path / "axera/data/x.tar").touch()
+    assert fallback().stdout == "ran\n"
 
 
 def test_large_weights_go_beside_the_model_even_at_four_bits(tmp_path, monkeypatch):

@@ -3,7 +3,8 @@ import onnx_ir as ir
 import pytest
 
 from qforge.export.plain import make_plain
-from qforge.targets.axera.rules import RULES, find_violations
+from qforge.targets.axera.rules import RULES
+from qforge.targets.limits import offenders
 from tests.export.models import as_written
 
 CONSTANTS = {
@@ -52,6 +53,10 @@ def graph(body, inputs="float[1,2,2] x", outputs="y", plain=True):
     return model
 
 
+def find_violations(model):
+    return [(rule.name, node.name) for rule, nodes in offenders(model.graph, RULES).items() for node in nodes]
+
+
 def changed(model, change):
     change(model)
     return model
@@ -65,14 +70,10 @@ def attention(parameters):
 
 
 BREAKS = {
-    "opset": lambda: changed(graph(CONV + Y), lambda model: model.opset_imports.update({"": 19})),
     "standard-ops": lambda: graph(
         "q = QuantizeLinear(x, s, u8) r = MatMulInteger(q, q) y = Cast <to = 1> (r)"
     ),
-    "static-shapes": lambda: graph(CONV + Y, "float[1,2,T] x"),
     "batch-one": lambda: graph(X + "b = Abs(a) " + Y, "float[2,1,1,1] x"),
-    "float-ends": lambda: graph("y = Abs(x)", "int32[2] x"),
-    "unique-names": lambda: graph(X + "[n_a] b = Abs(a) " + Y),
     "explicit-attributes": lambda: graph(X + "b = LeakyRelu(a) " + Y, plain=False),
     "folded": lambda: graph(X + "k = Relu(floats) b = Add(a, k) " + Y),
     "plain-parameters": lambda: graph(pair("x", "y", "s")),
@@ -118,7 +119,7 @@ ALSO_BROKEN = {"standard-ops": {"activation-pair"}, "conv-output": {"float-islan
 
 @pytest.mark.parametrize("name", [rule.name for rule in RULES])
 def test_breaking_a_rule_is_noticed_by_that_rule(name):
-    assert {found.rule.name for found in find_violations(BREAKS[name]())} == {
+    assert {rule for rule, _ in find_violations(BREAKS[name]())} == {
         name,
         *ALSO_BROKEN.get(name, ()),
     }
@@ -144,7 +145,7 @@ def test_axeras_own_forms_break_no_rule(name):
 
 def test_every_violation_is_returned_with_its_node():
     model = graph(X + "c = HardSigmoid(a) d = HardSigmoid(a) b = Add(c, d) " + pair("b", "y", "nought, u8"))
-    assert [(rule.name, subject) for rule, subject in find_violations(model)] == [
+    assert find_violations(model) == [
         ("positive-scales", "n_y_q"),
         ("positive-scales", "n_y"),
         ("hard-sigmoid", "n_c"),

@@ -10,6 +10,7 @@ from qforge.config.schema import BuildConfig, CompilerConfig
 from qforge.core.errors import UserError
 from qforge.core.graph import move_to_cpu
 from qforge.core.plan import QuantPlan
+from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower
 from qforge.runtime.bin_files import run_files
 from qforge.runtime.simulator import run
@@ -147,7 +148,7 @@ def test_two_models_link_together_without_a_heap(built, tmp_path):
     assert not re.search(rb"alloc|free", subprocess.check_output(["nm", "-u", executable]))
 
 
-def test_a_cpu_tail_is_left_out_with_a_warning(heard, tmp_path):
+def test_a_cpu_tail_goes_beside_the_source(tmp_path):
     model = model_of("g (float[5] x) => (float[] y, float[] z) { p = Relu(x)  y = Neg(p)  z = Abs(x) }")
     move_to_cpu(model.graph, [model.graph[1]])
     feed = sample_for(model)
@@ -158,8 +159,14 @@ def test_a_cpu_tail_is_left_out_with_a_warning(heard, tmp_path):
         "p.bin": bytes(np.maximum(feed["x"], 0)),
         "z.bin": bytes(abs(feed["x"])),
     }
-    (warning,) = heard.warnings
-    assert re.search(r"CPU part.*'y'.*'p'", warning)
+    *_, step = write_c_if_asked(
+        lower(model, QuantPlan()), BuildConfig(target_hardware="generic"), tmp_path / "c"
+    )
+    assert re.search(r"c/cpu_part.onnx.*'p'.*'y'", step.text)
+    found = ReferenceSession(tmp_path / "c/cpu_part.onnx").run(
+        {"p": np.fromfile(tmp_path / "out/p.bin", "f4")}
+    )
+    np.testing.assert_array_equal(found["y"], -np.maximum(feed["x"], 0))
 
 
 def test_any_byte_but_zero_is_true(tmp_path):

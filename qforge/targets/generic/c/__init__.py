@@ -8,6 +8,7 @@ from pathlib import Path
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.files import file_stems, replacing
+from qforge.core.next_step import NextStep
 from qforge.lowering.primitives import Value
 from qforge.runtime.program import Program
 from qforge.targets.generic.c.dataflow import dataflow_of
@@ -16,6 +17,7 @@ from qforge.targets.generic.c.kernels import write_step
 from qforge.targets.generic.c.memory import ALIGNMENT, Memory
 from qforge.targets.generic.c.syntax import identifiers, symbol_prefix
 from qforge.targets.generic.c.templates import stream
+from qforge.targets.handoff import save_cpu_part
 
 __all__ = ["source_names", "wants_c", "write_c", "write_c_if_asked"]
 
@@ -50,16 +52,21 @@ def source_names(name: str) -> dict[str, str]:
     return {template: template.replace("model", symbol_prefix(name)) for template in templates}
 
 
-def write_c_if_asked(program: Program, config: BuildConfig, folder: Path) -> None:
+def write_c_if_asked(program: Program, config: BuildConfig, folder: Path) -> list[NextStep]:
     compiler, target = config.compiler, config.target_hardware.upper()
     if not wants_c(config):
-        return
+        return []
     extra_shapes = any(processor.src_extra_shapes for processor in config.input_processors)
     if extra_shapes or compiler.static_batch_sizes or compiler.max_dynamic_batch_size:
         shapes = {port.outer.name: list(port.outer.shape) for port in program.inputs}
         events.warn(f"The C code takes only the shapes {shapes}. Other shapes and batches are in the .qfx.")
     info = f"{config.model.name or Path(config.input).name} for {target}"
     write_c(program, folder, Path(config.output_name).stem, info)
+    step = NextStep(
+        "Compile the C source, and run it on a folder that holds a .bin file for each input.",
+        "cc -O2 c/*.c -lm -o model && ./model inputs results",
+    )
+    return [step, *(save_cpu_part(program.host.model, folder) if program.host else [])]
 
 
 def write_c(program: Program, folder: Path, name: str = "model", model_info: str = "") -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qforge.core import events
 from qforge.lowering.primitives import Value, cast, constant, strides_of, view
 from qforge.runtime.program import Op, Program
 from qforge.targets.generic.c.processors import processed
@@ -42,11 +41,6 @@ def dataflow_of(program: Program) -> Dataflow:
         outputs |= {
             name: values[tensor] for name, tensor in program.host.inputs.items() if name not in outputs
         }
-        missing = [port.outer.name for port in program.outputs if port.tensor is None]
-        events.warn(
-            f"The C code lacks the model's CPU part, so it does not give {missing}. "
-            f"It gives what that part reads instead: {list(program.host.inputs)}."
-        )
     claimed: set[Value] = set()
     for name, value in outputs.items():
         if storage_of(value).kind is None or storage_of(value) in claimed:
