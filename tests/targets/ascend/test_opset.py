@@ -16,7 +16,7 @@ from qforge.targets.ascend.deploy import to_deploy
 from qforge.targets.ascend.opset import ATC_OPSET
 from tests.export.models import as_written, feed_for, op_types, run
 
-# The opsets for which each op was seen to have a plug-in, in hicann/ops-nn, ops-math and ops-cv (August 2026).
+# How far each op was seen to be registered, in hicann/ops-nn, ops-math and ops-cv (August 2026).
 UP_TO_18 = """Abs Acos Add And ArgMax ArgMin Asin Atan AveragePool Cast Ceil Clip Concat Conv ConvTranspose
     Cos Cosh CumSum Div Equal Erf Exp Expand Floor Gather GatherElements GatherND Gemm GlobalAveragePool
     GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Identity IsNaN Less LessOrEqual Log MatMul
