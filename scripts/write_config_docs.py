@@ -1,6 +1,7 @@
 """Writes docs/config.md from the schema. Run it after changing a setting."""
 
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,22 @@ Every setting of a build. Pulsar2's keep their names and defaults. The defaults 
 A heading that ends in `[]` describes one entry of a list. Lists of entries have no flags.
 """
 
+CONSTANTS_INTRODUCTION = """\
+## Algorithm constants
+
+No build should need these. They are keys so that research on a method can sweep them.
+"""
+
+# Under `quant`. What a user has a reason to set is listed with its section.
+CONSTANTS = (
+    *("observer.candidates", "observer.bins", "observer.softmax_depth", "equalization.sweeps"),
+    *("crops.smallest", "crops.largest", "auto.probes", "auto.tries", "auto.margin", "auto.slack_db"),
+    *("solver.*_per_input", "solver.shrinkage", "solver.*scale*", "solver.search_inputs", "solver.quick_*"),
+    *("solver.error_power", "solver.descent_sweeps", "solver.pooled_weight", "solver.correct_shortcut"),
+    *("easy_quant.*", "finetune.*_rate", "finetune.regularization_growth", "finetune.relative_*"),
+    *("finetune.leaning", "finetune.warmup", "finetune.beta_*", "finetune.scarcity_*", "finetune.pooled_*"),
+)
+
 TYPE_NAMES = {
     bool: "true or false",
     int: "integer",
@@ -38,22 +55,35 @@ TYPE_NAMES = {
 
 
 def render() -> str:
-    parts = [INTRODUCTION, "## Top level\n", table("", BuildConfig)]
+    parts = [INTRODUCTION, "## Top level\n", table("", settings_of(BuildConfig))]
     described: dict[Any, str] = {}
     for key, setting in walk():
         if not setting.is_section:
             continue
         parts += [f"## {key}{'[]' if setting.is_list else ''}\n", f"{meaning(key, setting)}\n"]
         first = described.setdefault(setting.kind, key)
-        parts.append(
-            table(f"{key}.", setting.kind) if first == key else f"It has the settings of `{first}`.\n"
-        )
-    return "\n".join(parts)
+        usual = {
+            name: each for name, each in settings_of(setting.kind).items() if not is_constant(f"{key}.{name}")
+        }
+        if first != key:
+            parts.append(f"It has the settings of `{first}`.\n")
+        elif usual:
+            parts.append(table(f"{key}.", usual))
+        if len(usual) < len(settings_of(setting.kind)):
+            parts.append(
+                f"{'The rest' if usual else 'They'} are [algorithm constants](#algorithm-constants).\n"
+            )
+    constants = {key: setting for key, setting in walk() if is_constant(key)}
+    return "\n".join([*parts, CONSTANTS_INTRODUCTION, table("", constants)])
 
 
-def table(prefix: str, section: Any) -> str:
+def is_constant(key: str) -> bool:
+    return any(fnmatchcase(key, f"quant.{pattern}") for pattern in CONSTANTS)
+
+
+def table(prefix: str, settings: dict[str, Setting]) -> str:
     rows = ["| Setting | Values | Default | Meaning |", "|---|---|---|---|"]
-    for name, setting in settings_of(section).items():
+    for name, setting in settings.items():
         if not setting.is_section:
             default = "unset" if setting.default is None else f"`{json.dumps(to_data(setting.default))}`"
             cells = (f"`{name}`", values(prefix + name, setting), default, meaning(prefix + name, setting))

@@ -45,7 +45,11 @@ def plan_for(settings, device=CPU):
 
 
 def training_for(method, device=CPU, **finetune):
+    return training_with(settings_for(method, **finetune), device)
+
+
+def training_with(settings, device=CPU):
     trainings = []
     with mock.patch.object(Learning, "fit", lambda self, block: trainings.append(self.prepare(block, 4))):
-        plan_for(settings_for(method, **finetune), device)
+        plan_for(settings, device)
     return trainings[0]

@@ -2,6 +2,8 @@ import gc
 import sys
 import weakref
 from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +12,10 @@ import torch
 from qforge.engine import fast_path
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.fast_path import accelerated
-from tests.engine.blocks import METHODS, STEPS, training_for
+from qforge.quant import method as registry
+from tests.engine.blocks import METHODS, STEPS, settings_for, training_for, training_with
 from tests.engine.pretend_gpu import record
+from tests.quant.test_hooks import Free
 
 pytestmark = pytest.mark.usefixtures("device_branches")
 
@@ -45,6 +49,16 @@ def plain_kernels(monkeypatch):
 def test_a_replayed_step_trains_exactly_as_the_eager_one(method, plain_kernels, heard):
     """So a step never waits for the host, has static shapes, and keeps all its state in place."""
     training = training_for(method, fisher=True)
+    assert_trains_as_eager(training, lambda: accelerated(training, STEPS, record), rtol=0, atol=0)
+    assert not heard.warnings
+
+
+@pytest.mark.parametrize("methods", [["Free"], ["FlexRound", "Huber"]], ids=str)
+def test_a_plug_in_is_replayed_too(methods, plain_kernels, monkeypatch, heard):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    __import__("my_methods", fromlist=["flexround", "huber"])
+    monkeypatch.setitem(registry.METHODS, "Free", Free)
+    training = training_with(replace(settings_for("lsq"), enable_lsq=False, extra_methods=methods))
     assert_trains_as_eager(training, lambda: accelerated(training, STEPS, record), rtol=0, atol=0)
     assert not heard.warnings
 

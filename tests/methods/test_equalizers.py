@@ -56,6 +56,14 @@ PASSES = {
         {"by": [1.0, 1, 2, 2]},
     ),
     "pooled": ("p = GlobalAveragePool(a)  f = Flatten(p)  y = Gemm(f, v)", {"v": (4, 3), "rank": 2}),
+    "unsqueezed": (
+        "m = ReduceMean <keepdims = 0> (a, axes)  s = Unsqueeze(m, axes)  y = Conv(s, v)",
+        {"axes": [2, 3]},
+    ),
+    "a_row_as_an_image": (
+        "f = Reshape(a, row)  c = Conv(f, u)  r = Relu(c)  s = Unsqueeze(r, axes)  y = Conv(s, v)",
+        {"row": [1, 4, 16], "u": (4, 4, 3), "axes": [2]},
+    ),
     "mean": (
         "m = ReduceMean <keepdims = 0> (a, axes)  y = Gemm(m, v)",
         {"axes": [-1, 2], "v": (4, 3), "rank": 2},
@@ -73,6 +81,7 @@ STOPS = {
         "m = ReduceMean <keepdims = 0> (a, axes)  y = Conv(m, v)",
         {"axes": [1], "v": (4, 4, 1), "rank": 3},
     ),
+    "regrouped": ("f = Reshape(a, shape)  y = Conv(f, v)", {"shape": [2, 4, 2, 4]}),
     "flattened": ("f = Flatten(a)  y = Gemm(f, v)", {"v": (64, 3), "rank": 2}),
 }
 
@@ -101,6 +110,17 @@ def test_relu6_is_never_swapped_for_relu(switches):
     )
     assert run_onnx_runtime(model, random_samples(model, 2), ["a"])["a"].max() > 6
     assert_same_outputs(model, equalized(model, **switches))
+
+
+def test_a_region_crosses_an_unsqueeze():
+    model = parse(
+        "g (float[1,4,8] x) => (float[1,4,1,8] y) { c = Conv(x, u)  s = Unsqueeze(c, axes)  y = Conv(s, v) }",
+        u=(4, 4, 1), axes=[2], v=(4, 4, 1, 1),
+    )  # fmt: skip
+    assert "Unsqueeze" in [node.op_type for node in model.graph]
+    [region] = regions.find_regions(model.graph)
+    assert {value.name: axis for value, axis in region.tensors.items()} == {"c": 1, "s": 1}
+    assert region.is_linear
 
 
 def test_a_rewrite_that_changes_the_output_is_caught(monkeypatch):

@@ -145,26 +145,36 @@ def test_a_change_never_resumes(residual, change, monkeypatch):
 
 
 PLUGIN = """
-import shared_constants
+import dataclasses, pathlib, shared_constants
 from qforge import register_method
 from qforge.methods.bias_correction import BiasCorrection
 
 @register_method("mine")
 class Mine(BiasCorrection):
-    pass
+    @dataclasses.dataclass
+    class Options:
+        table: pathlib.Path | None = None
 """
 
 
 @pytest.mark.parametrize(
-    ("edited", "left"), [("notes.txt", BLOCKS - 2), ("my_method.py", BLOCKS), ("shared_constants.py", BLOCKS)]
+    ("edited", "left"),
+    [
+        ("notes.txt", BLOCKS - 2),
+        ("my_method.py", BLOCKS),
+        ("shared_constants.py", BLOCKS),
+        ("table.txt", BLOCKS),
+    ],
 )
-def test_edited_plugin_code_never_resumes(residual, monkeypatch, request, edited, left):
+def test_edited_plugin_code_or_data_never_resumes(residual, monkeypatch, request, edited, left):
     (residual.folder / "my_method.py").write_text(PLUGIN)
     (residual.folder / "shared_constants.py").write_text("")
     monkeypatch.syspath_prepend(residual.folder)
     request.addfinalizer(lambda: method.METHODS.pop("mine"))
     request.addfinalizer(lambda: [sys.modules.pop(name) for name in ("my_method", "shared_constants")])
     settings = SOLVE | {"plugins": ["my_method"], "quant__extra_methods": ["mine"]}
+    (residual.folder / "table.txt").write_text("")
+    settings["quant__plugin_settings"] = {"mine": {"table": str(residual.folder / "table.txt")}}
     with interrupted_after(2):
         residual.build(**settings)
     with (residual.folder / edited).open("a") as file:
