@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import torch
-from qforge.quant.equalize.equalizers import equalize
 
 from qforge import load_config
 from qforge.config import BuildConfig
@@ -21,6 +20,7 @@ from qforge.engine.network import FLOAT, Hooks, Network
 from qforge.frontend import load_model
 from qforge.models import resolve_model
 from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
 from qforge.quant.similarity import Similarity
 from qforge.targets import select_target

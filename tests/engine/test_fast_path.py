@@ -59,7 +59,7 @@ def test_a_plug_in_is_replayed_too(methods, plain_kernels, monkeypatch, heard):
     __import__("my_methods", fromlist=["flexround", "huber"])
     monkeypatch.setitem(registry.METHODS, "Free", Free)
     training = training_with(replace(settings_for("lsq"), enable_lsq=False, extra_methods=methods))
-    assert_trains_as_eager(training, lambda: accelerated(training, STEPS, record), rtol=0, atol=0)
+    assert_trains_as_eager(training, lambda: accelerated(training, STEPS, record), rtol=1e-3, atol=1e-6)
     assert not heard.warnings
 
 

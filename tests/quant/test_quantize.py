@@ -1,20 +1,19 @@
 """The methods together: their order, their cost, and that each of their settings is heeded."""
 
 from collections import Counter
-from dataclasses import fields, is_dataclass
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from qforge.config.methods import MethodSettings
 from qforge.core.errors import UserError
 from qforge.engine import network as engine
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
 from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
+from tests.config.test_every_setting import EFFECTS
 from tests.graphs import (
     CPU,
     GENERIC,
@@ -218,7 +217,6 @@ def given(**settings):
     return flat
 
 
-PLAIN = given()
 SAMPLING = given(
     enable_solver=True, solver={"columns": 200, "min_columns_per_input": 1, "max_columns_per_input": 512}
 )
@@ -232,88 +230,38 @@ LEARNING = given(
     init="nearest", finetune_block_size=4, **FEW_STEPS,
     finetune={"holdout": 0, "fisher": False, "relative_regularization": True, "bias_rate": 1},
 )  # fmt: skip
-BRECQ, QDROP, LSQ = (LEARNING | {f"enable_{name}": True} for name in ("brecq", "qdrop", "lsq"))
+BRECQ, LSQ = (LEARNING | {f"enable_{name}": True} for name in ("brecq", "lsq"))
 MSE = given(calibration_method="MSE")
-SMOOTHING = given(enable_smooth_quant=True)
 
 CHANGES = {
-    "weight_bits": (PLAIN, 5),
-    "activation_bits": (PLAIN, 5),
-    "end_layer_bits": (PLAIN, 8),
-    "per_channel": (PLAIN, False),
-    "symmetric_weights": (PLAIN, False),
-    "symmetric_activations": (PLAIN, True),
-    "calibration_method": (PLAIN, "MSE"),
-    "init": (BRECQ, "solve"),
-    **{
-        f"enable_{name}": (LEARNING, True)
-        for name in (
-            *("equalization", "balancing", "smooth_quant", "solver", "bias_correction", "easy_quant"),
-            *("adaround", "brecq", "qdrop", "lsq"),
-        )
-    },
-    "smooth_quant_threshold": (SMOOTHING, 1),
-    "smooth_quant_strength": (SMOOTHING, 0.1),
-    "finetune_epochs": (BRECQ, 9),
-    "finetune_block_size": (BRECQ, 2),
-    "finetune_batch_size": (BRECQ, 2),
-    "finetune_lr": (BRECQ, 0.0123),
     "solver.restore_gain": (SOLVING, 1.5),
     "finetune.regularization_growth": (BRECQ, 1),
     "finetune.leaning": (BRECQ | {"init": "solve"}, 1),
-    "finetune.scarcity_slowdown": (BRECQ, 5000),
     "finetune.pooled_weight": (BRECQ, 0),
-    "observer.percentile": (given(calibration_method="Percentile"), 97),
-    "observer.error_power": (MSE, 7),
     "observer.candidates": (MSE, 3),
     "observer.bins": (given(calibration_method="KL"), 256),
     "equalization.sweeps": (given(enable_equalization=True), 1),
-    "equalization.max_gain": (given(enable_equalization=True), 1.01),
     "equalization.balance_strength": (given(enable_balancing=True), 0.05),
-    "solver.columns": (SAMPLING, 100),
     "solver.min_columns_per_input": (SAMPLING, 7),
     "solver.max_columns_per_input": (SAMPLING, 2),
-    "solver.max_inputs": (SOLVING, 10),
-    "solver.damping": (SOLVING, 5),
     "solver.scarcity_damping": (SOLVING, 50),
-    "solver.scale_candidates": (SOLVING, 2),
     "solver.smallest_scale": (SOLVING, 0.99),
     "solver.largest_scale": (SOLVING, 3),
     "solver.search_inputs": (SOLVING, 0),
     "solver.error_power": (WIDE, 7),
-    "solver.shrinkage": (SOLVING, 0),
-    "solver.descent_sweeps": (SOLVING, 0),
-    "solver.quick_bits": (WIDE, 3),
     "solver.quick_inputs": (QUICK, 10),
     "solver.quick_columns": (QUICK, 50),
     "solver.quick_search_inputs": (QUICK, 0),
     "finetune.step_positions": (BRECQ, 1),
     "solver.pooled_weight": (SOLVING, 30),
-    "solver.correct_shortcut": (SOLVING, False),
     "easy_quant.candidates": (EASY, 3),
-    "easy_quant.smallest_scale": (EASY, 0.99),
     "easy_quant.largest_scale": (EASY, 3),
     "easy_quant.columns": (EASY, 1),
-    "finetune.rounding_rate": (BRECQ, 0),
-    "finetune.weight_rate": (LSQ, 0),
-    "finetune.weight_scale_rate": (BRECQ, 17),
-    "finetune.bias_rate": (BRECQ, 170),
-    "finetune.step_rate": (BRECQ, 0),
     "finetune.offset_rate": (LSQ, 170),
-    "finetune.regularization": (BRECQ, 0),
     "finetune.relative_regularization": (BRECQ, False),
-    "finetune.warmup": (BRECQ, 0.9),
     "finetune.beta_start": (BRECQ, 2.5),
     "finetune.beta_end": (BRECQ, 17),
-    "finetune.drop_probability": (QDROP, 0.1),
     "finetune.fisher": (BRECQ | {"finetune_block_size": 2}, True),
-    "finetune.holdout": (BRECQ, 0.5),
-}
-TESTED_APART = {
-    *("memory_budget_gb", "extra_methods", "observer.softmax_depth", "enable_auto", "enable_rotation"),
-    "protect",
-    *("crops.fill_to", "crops.smallest", "crops.largest", "crops.mirror"),
-    *("finetune.fast_path", "finetune.tf32"),  # they change only the speed, and only on a GPU
 }
 
 
@@ -332,11 +280,9 @@ def test_each_setting_changes_the_plan(key):
     assert result_of(tuple((settings | {key: value}).items())) != result_of(tuple(settings.items()))
 
 
-def test_that_covers_every_setting_of_the_methods():
-    keys = set()
-    for name, value in vars(MethodSettings()).items():
-        keys |= {f"{name}.{field.name}" for field in fields(value)} if is_dataclass(value) else {name}
-    assert {key for key in keys if not key.startswith("auto.")} - CHANGES.keys() == TESTED_APART
+def test_that_covers_every_setting_that_is_said_to_be_tested_so():
+    here = "quant/test_quantize.py::test_each_setting_changes_the_plan"
+    assert {key for key, test in EFFECTS.items() if test == here} == {f"quant.{key}" for key in CHANGES}
 
 
 @pytest.mark.parametrize("method", ["enable_solver", "enable_easy_quant", "enable_bias_correction"])
