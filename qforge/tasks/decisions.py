@@ -1,0 +1,60 @@
+"""Choosing the best of a row of scores, which classifiers and sequence models both do."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_LEAST_PROBABILITY = 1e-6
+_PEAKED = 1.25
+
+
+def are_probabilities(rows: np.ndarray) -> bool:
+    return bool(rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=0.02))
+
+
+def are_scores(rows: np.ndarray) -> bool:
+    """Whether one entry of each row stands out upwards. An embedding spreads evenly to both sides."""
+    if are_probabilities(rows) or are_probabilities(np.exp(rows.clip(max=1))):
+        return True
+    middle = np.median(rows, -1)
+    has_both_sides = rows.min() < 0  # features after a Relu are lopsided too
+    return bool(has_both_sides and (rows.max(-1) - middle).mean() > _PEAKED * (middle - rows.min(-1)).mean())
+
+
+@dataclass(frozen=True)
+class Decider:
+    """Counting changed decisions takes hundreds of samples, as only near ties ever change.
+
+    So each decision is also given a chance of changing: by how much the winner's odds against its best
+    rival have moved. Over many samples the two come to the same mean.
+    """
+
+    takes_logarithm: bool
+    temperature: float
+    """The margin at which the winner has odds of e to 1."""
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Decider":
+        if rows.min() >= 0 and rows.max() <= 1:
+            return cls(takes_logarithm=True, temperature=1.0)
+        margins = _margins(rows, rows.argmax(-1))[0]
+        return cls(takes_logarithm=False, temperature=float(np.clip(margins.mean() / 2, 1e-6, 1)))
+
+    def chances(self, exact: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the chance that its decision changes, and the class that would take over."""
+        winners = exact.argmax(-1)
+        (before, _), (after, rivals) = (_margins(self._logits(rows), winners) for rows in (exact, found))
+        odds = [np.tanh(margins / self.temperature / 2) / 2 for margins in (before, after)]
+        return np.nan_to_num(np.abs(odds[0] - odds[1]), nan=1), rivals
+
+    def _logits(self, rows: np.ndarray) -> np.ndarray:
+        rows = rows.astype(np.float32)
+        return np.log(rows.clip(_LEAST_PROBABILITY)) if self.takes_logarithm else rows
+
+
+def _margins(rows: np.ndarray, winners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lead of each row's winner over the best of the others, and which that is."""
+    places, others = np.arange(len(rows)), rows.copy()
+    others[places, winners] = -np.inf
+    rivals = others.argmax(-1)
+    return rows[places, winners] - others[places, rivals], rivals

@@ -1,0 +1,116 @@
+"""What every task offers the judge."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from qforge.core.graph import Sample, name_of, shape_of
+from qforge.core.op_traits import REARRANGES
+
+
+class Limits(NamedTuple):
+    """Levels of a loss, in its own unit."""
+
+    aim: float
+    """What a search for wider types goes down to, so that its choice also holds on other samples."""
+    tolerated: float
+    """Up to here the model is good."""
+    ruinous: float
+    """Beyond this it is broken."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over the things that a task counts, such as decisions or boxes."""
+
+    count: float = 0
+    agreed: float = 0
+    lost: float = 0
+    """What the verdict goes by: `count - agreed`, or an estimate of that which needs fewer samples."""
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.count + other.count, self.agreed + other.agreed, self.lost + other.lost)
+
+    @property
+    def agreement(self) -> float:
+        return 100 * self.agreed / self.count
+
+    @property
+    def loss(self) -> float:
+        return 100 * self.lost / self.count
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a task is recognised from: the graph, and the float model's results on a few samples."""
+
+    graph: ir.Graph
+    outputs: list[str]
+    """The model's outputs without a stream's state. A final ArgMax or TopK is stood for by its scores."""
+    results: Sequence[Sample]
+    """They hold the model's inputs, its outputs, `outputs`, and what any NMS reads."""
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.results[0][name].shape
+
+    def is_real(self, name: str) -> bool:
+        return self.results[0][name].dtype.kind == "f"
+
+    def values(self, name: str) -> np.ndarray:
+        """Of all the samples, joined along the first axis."""
+        return np.concatenate([np.atleast_1d(result[name]) for result in self.results]).astype(np.float32)
+
+    def is_called(self, name: str, pattern: str) -> bool:
+        return re.search(pattern, name, re.IGNORECASE) is not None
+
+    def last_op(self, name: str) -> str:
+        """The type of the op that computed the tensor's values; empty for an input."""
+        node = self._tensors[name].producer()
+        while node and node.op_type in REARRANGES | {"Cast", "Slice", "Gather"} and node.inputs[0]:
+            node = node.inputs[0].producer()
+        return node.op_type if node else ""
+
+    @cached_property
+    def image_size(self) -> tuple[int, int] | None:
+        """The height and width of the first input that is a picture."""
+        for shape in map(shape_of, self.graph.inputs):
+            if len(shape) == 4 and min(shape[1], shape[3]) <= 4:
+                return (shape[2], shape[3]) if shape[1] <= 4 else (shape[1], shape[2])
+        return None
+
+    @cached_property
+    def _tensors(self) -> dict[str, ir.Value]:
+        written = (value for node in self.graph for value in node.outputs if value.name)
+        return {name_of(value): value for value in (*self.graph.inputs, *self.graph.outputs, *written)}
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    """As `eval.task` spells it."""
+    needs: ClassVar[str]
+    """The outputs that it can read, for the message when there are none."""
+    limits: Limits
+    """Of `Tally.loss`."""
+    fewest: ClassVar[int] = 1
+    """With a smaller `Tally.count` it cannot tell, and the outputs are judged as plain tensors."""
+    reads: list[str]
+    """The tensors that `compare` is given. The task speaks for the outputs among them."""
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, evidence: Evidence, told: bool = False) -> Self | None:
+        """With `told`, the user has named this task, so outputs of a fitting shape are proof enough."""
+
+    @abstractmethod
+    def compare(self, exact: Sample, found: Sample) -> Tally:
+        """One sample, in the float model and in the quantized one."""
+
+    @abstractmethod
+    def describe(self, tally: Tally) -> str:
+        """The result as a clause, such as "97.0% of the classes are the same"."""
