@@ -31,7 +31,7 @@ from qforge.targets.target import Handoff
 PIN = Path(__file__).parents[1] / "tests/public/interface.txt"
 
 # Parameters from this one on are ours alone, and may change.
-_FIRST_INTERNAL = {"Scheme": "latency_ms", "Hardware": "constants"}
+_FIRST_INTERNAL = {"build": "earlier_warnings", "Scheme": "latency_ms", "Hardware": "constants"}
 _MEMBERS = {
     qforge.InferenceSession: "run get_inputs get_outputs get_providers get_session_options",
     qforge.Observer: "update range",

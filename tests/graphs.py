@@ -49,7 +49,7 @@ def random_samples(model, count=32, seed=1):
 
 def quant_config(**settings):
     """A section may be a dict of the constants that differ from their defaults."""
-    config = QuantConfig()
+    config = QuantConfig(protect=False)
     for key, value in settings.items():
         if isinstance(value, dict) and is_dataclass(section := getattr(config, key)):
             settings[key] = replace(section, **value)

@@ -1,32 +1,37 @@
 """All the data of a build, opened and checked before anything costs time."""
 
+import math
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
 
-from qforge.analysis.evaluation import check_labels
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, Samples, TensorSpec, input_specs
-from qforge.data import SampleSet, open_calibration, open_evaluation, open_sample_dir
+from qforge.data import SampleSet, open_calibration, open_evaluation, open_sample_dir, open_spare
 from qforge.data.subsets import split_for_search
 from qforge.engine.network import Network
 from qforge.engine.streaming import WithState
 
 _FEW = 4
+_MOST_SPARE = 32
+_FEWEST_SPARE = 8
 
 
 @dataclass(frozen=True)
 class BuildData:
     calibration: SampleSet | None
-    """Only a model that is quantized already may lack it."""
+    """What scales and weights are fitted to. Only a model that is quantized already may lack it."""
     held_out: SampleSet | None
+    """What the verdict rests on: `eval.dataset`, or else calibration files that nothing is fitted to."""
     search: SampleSet | None
     """The part of `eval.dataset` that a search may steer by; `held_out` is the rest."""
+    steering: SampleSet | None
+    """What wider types are chosen by: `search`, or else samples from the calibration data."""
     feeds: Samples
     """The calibration samples, each with a streaming model's state."""
     few: list[Sample]
@@ -36,22 +41,40 @@ class BuildData:
 
     @property
     def scored(self) -> SampleSet | None:
+        """The calibration samples serve only if there is a single one, which cannot be split."""
         return self.held_out or self.calibration
 
 
 def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> BuildData:
     specs, settings = input_specs(network.model), config.quant
+    streaming = bool(settings.state_pairs)
     calibration = open_calibration(config, specs) if calibrates or _has_local_data(config, specs) else None
-    if held_out := open_evaluation(config, specs):
-        check_labels(network, held_out)
-    search = None
+    evaluation, unfitted, search = open_evaluation(config, specs), None, None
+    if calibration:
+        unfitted = _apart_from(
+            calibration, open_spare(config, specs, _MOST_SPARE * calibration.members_per_sample)
+        )
+        judged = _apart_from(calibration, evaluation) if evaluation else unfitted
+        if judged is None or (
+            not evaluation and len(judged.names) < min(_FEWEST_SPARE, len(calibration.names) // 4)
+        ):
+            whole = calibration
+            calibration, held = _hold_out(whole, settings.auto.holdout, streaming)
+            unfitted = _apart_from(calibration, held) or unfitted
+    if calibration and evaluation:
+        listed, evaluation = len(evaluation.names), _apart_from(calibration, evaluation) or evaluation
+        if left_out := listed - len(evaluation.names):
+            events.note(
+                f"{left_out} samples of eval.dataset are calibration samples too, and are not scored."
+            )
     if share := config.eval.search_share:
-        if held_out is None:
+        if evaluation is None:
             raise UserError("eval.search_share splits the evaluation data: set eval.dataset.")
-        held_out, search = split_for_search(held_out, share, streaming=bool(settings.state_pairs))
+        evaluation, search = split_for_search(evaluation, share, streaming=streaming)
+    held_out = evaluation or unfitted
     source = calibration or held_out
     feeds: Samples = source or []
-    if source and settings.state_pairs:
+    if source and streaming:
         feeds = WithState(network, source, settings.state_pairs)
     probes = few = list(islice(feeds, _FEW))
     if settings.precision_analysis and settings.input_sample_dir:
@@ -64,7 +87,7 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
         if config.eval.metric:
             raise UserError("eval.metric needs data: set eval.dataset.")
         events.note("There is no data, so the outputs are not scored. To score them, set eval.dataset.")
-    return BuildData(calibration, held_out, search, feeds, few, probes)
+    return BuildData(calibration, held_out, search, search or unfitted or calibration, feeds, few, probes)
 
 
 def placeholder(model: ir.Model) -> Sample:
@@ -76,6 +99,29 @@ def placeholder(model: ir.Model) -> Sample:
         )
         for spec in input_specs(model)
     }
+
+
+def _apart_from(fitted: SampleSet, samples: SampleSet | None) -> SampleSet | None:
+    """Those of `samples` that are not in `fitted` too, under any name; None if no whole batch is left."""
+    if samples is None:
+        return None
+    seen = set(fitted.digests)
+    places = [place for place, digest in enumerate(samples.digests) if digest not in seen]
+    if len(places) == len(samples.names):
+        return samples
+    return samples.subset(places) if len(places) >= samples.members_per_sample else None
+
+
+def _hold_out(samples: SampleSet, share: float, streaming: bool) -> tuple[SampleSet, SampleSet | None]:
+    """Those to fit and those to judge by: spread evenly, or the end of a stream."""
+    total = len(samples.names)
+    count = min(math.ceil(total * share), total - 1, _MOST_SPARE * samples.members_per_sample)
+    if not count:
+        return samples, None
+    events.note(f"{count} of the {total} calibration samples are set aside, to judge the result by.")
+    places = np.arange(total)
+    held = places >= total - count if streaming else np.diff(places * count // total, append=count) > 0
+    return samples.subset(places[~held].tolist()), samples.subset(places[held].tolist())
 
 
 def _has_local_data(config: BuildConfig, specs: list[TensorSpec]) -> bool:

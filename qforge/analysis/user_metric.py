@@ -35,9 +35,8 @@ class UserMetric:
         def results() -> Iterator[Result]:
             try:
                 with events.progress(f"Scoring {self.name}", len(samples)) as advance:
-                    found = predictions(network, plan, samples, state_pairs)
                     for result in _by_file(
-                        ({name: each[name] for name in outputs} for each in found), samples
+                        predictions(network, plan, samples, state_pairs, outputs), samples
                     ):
                         yield result
                         advance(1)

@@ -1,7 +1,7 @@
 """The subcommands. Each imports the heavy stages only once its arguments are known to be good."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -18,22 +18,23 @@ from qforge.core import events
 from qforge.core.errors import UserError
 
 
-def start_build(config: BuildConfig) -> None:
+def start_build(config: BuildConfig, warnings: Sequence[str] = ()) -> None:
+    """`warnings` are those of reading the config, which belong in the report too."""
     if not config.input and not config.model.source:
         raise UserError("No model is given. Set `input` in the config file or on the command line.")
     prepare_process()
     from qforge.pipeline import stages
 
-    stages.build(config)
+    stages.build(config, warnings)
 
 
 def build(arguments: list[str]) -> None:
     file, flags = parse_setting_flags(
         "build", "Quantize and compile a model. Flags beat the file.", arguments
     )
-    with events.listening(Terminal()):
+    with events.listening(terminal := Terminal()):
         config = load_with_flags(file, flags)
-    start_build(config)
+    start_build(config, terminal.warnings)
 
 
 def check(arguments: list[str]) -> None:

@@ -61,7 +61,7 @@ def run(arguments: list[str]) -> int:
     from qforge.config.composition import composing
 
     with ExitStack() as stack:
-        with events.listening(Terminal()):
+        with events.listening(terminal := Terminal()):
             composer = stack.enter_context(
                 composing(options.overrides, config_dir=options.config_dir, multirun=options.multirun)
             )
@@ -73,7 +73,7 @@ def run(arguments: list[str]) -> int:
     if options.cfg:
         print(yaml.safe_dump(to_data(config), sort_keys=False, allow_unicode=True), end="")
     else:
-        start_build(config)
+        start_build(config, terminal.warnings)
     return DONE
 
 

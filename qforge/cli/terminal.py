@@ -18,10 +18,14 @@ _BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAME
 class Terminal(events.Sink):
     """Plain lines, for whatever happens outside a build; a build has its own console."""
 
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
     def note(self, message: str) -> None:
         print(message, flush=True)
 
     def warn(self, message: str) -> None:
+        self.warnings.append(message)
         print(f"warning: {message}", file=sys.stderr)
 
 

@@ -1,4 +1,4 @@
-"""The keys of `quant=auto`."""
+"""The goals of `quant=auto`, and the constants of the search for wider types."""
 
 from dataclasses import dataclass
 
@@ -15,16 +15,21 @@ class AutoSettings:
     max_wide_macs: float | None = setting(
         None, "Budget for the share of MACs whose inputs have more than 8 bits.", minimum=0, maximum=1
     )
-    default_sqnr_db: float = setting(30.0, "The goal when no goal and no budget is set.")
-    default_wide_macs: float = setting(0.5, "The budget that goes with it.", minimum=0, maximum=1)
+    default_sqnr_db: float | None = setting(
+        None, "With no goal and no budget: an SQNR to reach besides a good verdict."
+    )
+    default_wide_macs: float | None = setting(None, "The budget that goes with it.", minimum=0, maximum=1)
     slack_db: float = setting(
-        0.5, "If the goal is out of reach: how much SQNR a cheaper mix may lose against the best.", minimum=0
+        1.0, "If the goal is out of reach: how much a cheaper mix may lose against the best.", minimum=0
     )
     margin: float = setting(
         0.02, "Share of the cheapest passing mix's cost that is added to buy less noise.", minimum=0
     )
     holdout: float = setting(
-        0.25, "Share of the calibration samples that judge the mixes.", minimum=0.01, maximum=0.9
+        0.25,
+        "Share of the calibration samples that is set aside to judge by, if the dataset has no more.",
+        minimum=0.01,
+        maximum=0.9,
     )
     probes: int = setting(24, "The least number of random probes that measure sensitivity.", minimum=1)
     tries: int = setting(7, "Mixes tried while bisecting for the cheapest.", minimum=1)

@@ -36,7 +36,7 @@ __all__ = [
 DEFAULT = "DEFAULT"
 """As a tensor name: every input or output that has no entry of its own."""
 
-ACCURACIES = ("accuracy", "top1", "metric", "sqnr_db", "cosine")
+ACCURACIES = ("accuracy", "top1", "metric", "agreement", "headroom_db", "sqnr_db", "cosine")
 COSTS = ("latency_ms", "weight_bytes")
 """What a sweep may maximise, and what it may minimise beside that."""
 

@@ -64,6 +64,16 @@ def listening(*sinks: Sink) -> Iterator[None]:
         _sinks.reset(token)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """For trial work, whose notes and warnings would not be about the build."""
+    token = _sinks.set((Sink(),))
+    try:
+        yield
+    finally:
+        _sinks.reset(token)
+
+
 def note(message: str) -> None:
     for sink in _sinks.get():
         sink.note(message)

@@ -24,6 +24,8 @@ from qforge.core.op_traits import LAYERS
 OPSET = 21
 FUSED_DOMAIN = "qforge"
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
+SENTINEL = 1e30
+"""A value beyond this stands for infinity, as the lowest float does in a mask."""
 _ON_CPU = "qforge.on_cpu"
 
 Sample = dict[str, np.ndarray]

@@ -26,9 +26,10 @@ from qforge.core.graph import (
     name_of,
     npu_nodes,
     npu_outputs,
+    on_cpu,
     shape_of,
 )
-from qforge.engine.ops import kernel_for
+from qforge.engine.ops import kernel_for, why_unsupported
 
 Tensors = dict[str, Tensor]
 Result = TypeVar("Result")
@@ -71,11 +72,24 @@ def in_conv_order(weight: Tensor) -> Tensor:
     return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
 
 
+def _runnable(graph: ir.Graph) -> list[ir.Node]:
+    nodes: dict[ir.Node, None] = {}
+    for node in graph:
+        is_static = all(
+            value.shape is not None and value.shape.is_static() for value in node.outputs if value.name
+        )
+        is_fed = all(before in nodes for before in node.predecessors())
+        if not on_cpu(node) or (is_static and is_fed and not why_unsupported(node)):
+            nodes[node] = None
+    return list(nodes)
+
+
 class Network:
-    def __init__(self, model: ir.Model, device: torch.device) -> None:
+    def __init__(self, model: ir.Model, device: torch.device, with_cpu_part: bool = False) -> None:
+        """`with_cpu_part` also runs as much of the CPU's part as torch can."""
         self.model = model
         self.device = device
-        self.nodes = npu_nodes(model.graph)
+        self.nodes = _runnable(model.graph) if with_cpu_part else npu_nodes(model.graph)
         self.outputs = [name_of(value) for value in npu_outputs(model.graph)]
         self.activations = {
             name_of(value): value

@@ -1,6 +1,7 @@
 """Models with state: each step's state outputs are the next step's state inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 
 import numpy as np
 import torch
@@ -10,22 +11,35 @@ from qforge.core.graph import Sample, input_specs
 from qforge.data import SampleSet
 from qforge.engine.network import FLOAT, Hooks, Network
 
+_SIDE_BY_SIDE = 32
+
 
 @torch.no_grad()
 def roll(
-    network: Network, samples: SampleSet, state_pairs: Mapping[str, str], hooks: Hooks = FLOAT
+    network: Network,
+    samples: SampleSet,
+    state_pairs: Mapping[str, str],
+    hooks: Hooks = FLOAT,
+    keep: Collection[str] = (),
 ) -> Iterator[tuple[Sample, Sample]]:
-    """For each step, the state that it was fed and its outputs. Every sequence starts from zeros."""
+    """For each step, the state that it was fed and its outputs with `keep`. Sequences start from zeros."""
     specs = [spec for spec in input_specs(network.model) if spec.name in state_pairs.values()]
-    for sequence in samples.sequences():
-        state = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
-        for step in sequence:
-            [batch] = network.batches([step | state])
-            outputs = {
-                name: tensor[0].cpu().numpy() for name, tensor in network.forward(batch, hooks).items()
-            }
-            yield state, outputs
-            state = {fed: outputs[output] for output, fed in state_pairs.items()}
+    zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
+    remaining, keep = iter(samples.sequences()), dict.fromkeys([*network.outputs, *keep])
+    # One step is too little work for a call, so several sequences advance together.
+    while sequences := list(islice(remaining, min(network.batch_size, _SIDE_BY_SIDE))):
+        states = [zeros] * len(sequences)
+        steps: list[list[tuple[Sample, Sample]]] = [[] for _ in sequences]
+        for time in range(max(map(len, sequences))):
+            running = [number for number, sequence in enumerate(sequences) if time < len(sequence)]
+            [batch] = network.batches(sequences[number][time] | states[number] for number in running)
+            results = {name: y.cpu().numpy() for name, y in network.forward(batch, hooks, keep).items()}
+            for row, number in enumerate(running):
+                outputs = {name: rows[row, ...] for name, rows in results.items()}
+                steps[number].append((states[number], outputs))
+                states[number] = {fed: outputs[output] for output, fed in state_pairs.items()}
+        for sequence in steps:
+            yield from sequence
 
 
 class WithState:

@@ -6,9 +6,10 @@ import onnx_ir as ir
 
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
-from qforge.core.graph import Sample, attribute, constant_of, input_specs, name_of
+from qforge.core.graph import SENTINEL, Sample, attribute, constant_of, input_specs, name_of
 from qforge.core.inference import is_known, schema_of, subgraphs_of, values_read
 from qforge.core.naming import all_values
+from qforge.core.op_traits import DISCONTINUOUS, NORMS, PRODUCTS
 from qforge.core.origins import describe, original_names
 from qforge.frontend.interface import tensors_by_name
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
@@ -17,14 +18,8 @@ from qforge.frontend.storage import split_off_weights
 _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the original rounds; we do not
 _FP32_TOLERANCE = 2e-3
 _NOISE_FLOOR = 1e-5
-_MASKED = 1e30
 _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear")
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-_SELECTIONS = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "NonZero", "TopK", "Unique")
-# After these, a rounding error in the last bit can select other elements altogether.
-_DISCONTINUOUS_OPS = (*_COMPARISONS, *_SELECTIONS, "Ceil", "Floor", "Mod", "QuantizeLinear", "Round", "Sign")
 _RANDOM_OPS = ("Bernoulli", "Multinomial", "Random")
-_OPS_THAT_TAKE_INFINITY = (*_COMPARISONS, "Clip", "Max", "Min", "NonMaxSuppression", "Pad", "Where")
 
 
 def check_against_onnx_specification(model: ir.Model) -> None:
@@ -52,8 +47,8 @@ def refuse_non_finite_weights(graph: ir.Graph) -> None:
         if np.isfinite(extremes).all():
             continue
         fault = "NaN" if np.isnan(extremes).any() else "infinity"
-        for node in value.consumers():
-            if node.graph is graph and (fault == "NaN" or node.op_type not in _OPS_THAT_TAKE_INFINITY):
+        for node in value.consumers():  # a mask or an invalid anchor may be infinite, but no weight
+            if node.graph is graph and (fault == "NaN" or node.op_type in PRODUCTS | NORMS):
                 layers = " + ".join(map(repr, original_names(node)))
                 raise UserError(f"The constant {value.name!r} of node {layers} holds {fault}.")
 
@@ -101,9 +96,7 @@ def _comparable_tensors(graph: ir.Graph) -> list[str]:
     ends = list(graph.outputs)
     for node in graph:
         read = values_read(node)
-        decides = node.op_type in _DISCONTINUOUS_OPS or (
-            node.op_type == "Cast" and not _is_float(node.outputs[0])
-        )
+        decides = node.op_type in DISCONTINUOUS or (node.op_type == "Cast" and not _is_float(node.outputs[0]))
         if (
             (decides and any(_is_float(value) and value.producer() for value in read))
             or node.op_type.startswith(_RANDOM_OPS)
@@ -136,7 +129,7 @@ def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
         return np.inf
     with np.errstate(invalid="ignore"):
         expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-    unmasked = np.abs(expected) < _MASKED  # one runtime's -inf is another's lowest float
+    unmasked = np.abs(expected) < SENTINEL  # one runtime's -inf is another's lowest float
     expected, actual = expected[unmasked], actual[unmasked]
     if not np.isfinite(actual).all():
         return np.inf

@@ -13,14 +13,16 @@ from qforge.config.schema import BuildConfig, ModelType
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.core.plan import Grid, IntType, QuantPlan
-from qforge.core.scheme import Scheme
+from qforge.core.scheme import Integers, Scheme
 from qforge.engine import ops
 from qforge.engine.custom_ops import load_with_custom_ops
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
+from qforge.pipeline.protecting import with_decoding_on_cpu
 from qforge.pipeline.saved_build import RESTARTS, QuantizedModel, load_build
 from qforge.pipeline.unused import warn_about_unused_settings
-from qforge.quant.annotate import Annotation, state_links
+from qforge.quant.annotate import state_links
+from qforge.quant.auto.goal import read_goal
 from qforge.quant.imported import import_qdq
 from qforge.quant.method import check_methods
 from qforge.quant.placement import place_types
@@ -33,10 +35,10 @@ class Prepared:
     target: Target
     model: ir.Model
     """Canonical, and rewritten to the target's limits."""
+    unprotected: ir.Model
+    """`model` before its decoding was moved to the CPU, and before the target's rewrites."""
     quantized: QuantizedModel | None
     """Set if the model came with its scales."""
-    annotation: Annotation | None
-    """Otherwise, where its grids go."""
     metric: UserMetric | None
 
 
@@ -45,31 +47,29 @@ def prepare(config: BuildConfig) -> Prepared:
     metric = load_metric(config.eval.metric) if config.eval.metric else None
     target = select_target(config)
     if config.quant.enable_auto and config.model_type == ModelType.ONNX:
-        if target.scheme.dictates_types:
+        if target.scheme.dictates_types and target.scheme.integers != Integers.LAYER_INPUTS:
             raise UserError(
                 f"quant=auto: {target.scheme.name} has no mix of types to choose. Use quant=solve."
             )
-        from qforge.quant.auto.goal import read_goal  # SciPy is slow to import
-
-        read_goal(config.quant.auto, target.scheme, has_judge=metric is not None)
+        read_goal(config.quant, target.scheme, has_metric=metric is not None)
     quantized, earlier = _load_quantized(config, target)
     warn_about_unused_settings(config, earlier)
     if quantized:
-        model = quantized.original
+        model = unprotected = quantized.original
         _refuse_foreign_types(config, quantized.plan, target.scheme)
     else:
-        model = target.adapt(load_with_custom_ops(config, fenced=target.scheme.runs_custom_ops))
+        unprotected = load_with_custom_ops(config, fenced=target.scheme.runs_custom_ops)
+        model = target.adapt(with_decoding_on_cpu(unprotected, config, target.scheme))
     _refuse_unsupported(config, model, target)
     _check_processors(config, model)
     check_compiler_settings(config, model)
-    annotation = None
     if quantized:
         state_links(model.graph, config.quant.state_pairs)
     else:
         annotation = place_types(model.graph, config.quant, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
             check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
-    return Prepared(target, model, quantized, annotation, metric)
+    return Prepared(target, model, unprotected, quantized, metric)
 
 
 def _load_quantized(config: BuildConfig, target: Target) -> tuple[QuantizedModel | None, BuildConfig | None]:

@@ -1,53 +1,85 @@
-"""Where a build's plan comes from: the input file, the configured methods, or the search of `quant=auto`."""
+"""Where a build's plan comes from: the input file, or the configured methods under protection."""
 
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
-from qforge.analysis.assessment import judge_by
 from qforge.analysis.build_data import BuildData
+from qforge.analysis.judge import Judge, Judges
 from qforge.analysis.node_types import check_types
 from qforge.config.schema import BuildConfig
 from qforge.core.errors import UserError
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
 from qforge.pipeline.preflight import Prepared
+from qforge.quant.auto.goal import Scores, read_goal
+from qforge.quant.auto.search import Outcome, Search
 from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
 
-if TYPE_CHECKING:
-    from qforge.quant.auto import AutoResult
-
-
-class PlannedNetwork(NamedTuple):
-    network: Network
-    """The one that `plan` describes."""
-    plan: QuantPlan
-    choices: "AutoResult | None" = None
+_QUICK_SAMPLES = 12
 
 
 def find_plan(
-    config: BuildConfig, prepared: Prepared, original: Network, data: BuildData, stage: Path
-) -> PlannedNetwork:
+    config: BuildConfig,
+    prepared: Prepared,
+    original: Network,
+    data: BuildData,
+    judges: Judges | None,
+    stage: Path,
+) -> tuple[Network, Outcome]:
+    """The network is the one that the plan describes. It differs from `original` after a graph pass."""
     if given := prepared.quantized:
-        is_original = given.model is original.model
-        return PlannedNetwork(original if is_original else Network(given.model, original.device), given.plan)
-    settings, scheme, choices = config.quant, prepared.target.scheme, None
+        network = original if given.model is original.model else Network(given.model, original.device)
+        return network, Outcome(given.plan)
+    assert judges
+    settings, scheme = config.quant, prepared.target.scheme
     work_folder = _usable(Path(config.work_dir)) if config.work_dir else stage
     network = equalize(original, data.feeds, settings)
-    if settings.enable_auto:
-        from qforge.quant.auto import choose_precision_mix  # SciPy is slow to import
-
-        judge = judge_by(prepared.metric, network, data, config)
-        choices = choose_precision_mix(network, data.feeds, config, scheme, judge, work_folder)
-        plan, settings = choices.plan, replace(settings, layer_configs=choices.layer_configs)
+    if settings.protect or settings.enable_auto:
+        goal = read_goal(settings, scheme, has_metric=prepared.metric is not None)
+        judge = judges.final if "metric" in goal.least and not data.search else judges.steering
+        referee = Referee(judge, network)
+        outcome = Search(network, data.feeds, settings, scheme, goal, referee, config.seed, work_folder).run()
+        settings = replace(settings, layer_configs=outcome.layer_configs)
     else:
-        placed = prepared.annotation if network is original else None
-        plan = quantize(network, data.feeds, settings, scheme, config.seed, work_folder, placed)
+        outcome = Outcome(quantize(network, data.feeds, settings, scheme, config.seed, work_folder))
     if settings.check and not scheme.dictates_types:
-        check_types(network.model.graph, plan, settings, scheme)
-    return PlannedNetwork(network, plan, choices)
+        check_types(network.model.graph, outcome.plan, settings, scheme)
+    return network, outcome
+
+
+class Referee:
+    """Gives the search the judge's verdict as numbers."""
+
+    def __init__(self, judge: Judge, network: Network) -> None:
+        self._judge, self._network = judge, network
+        self.samples = len(judge.samples)
+        self.tensors = [part.tensor for part in judge.purpose.parts]
+
+    def scores(self, plan: QuantPlan, quick: bool = False) -> Scores:
+        judge, state = self._judge, self._judge.purpose.state_pairs
+        judge.remember()
+        verdict = judge.verdict(self._network, plan, _QUICK_SAMPLES if quick and not state else None)
+        scores, original = verdict.scores, judge.purpose.original
+        # State outputs count through their effect on the others, and so do indices if there are scores.
+        ends = [
+            value.name
+            for value in original.model.graph.outputs
+            if value.dtype and value.dtype.is_floating_point()
+        ]
+        names = [name for name in scores.outputs if name not in state] or scores.outputs
+        outputs = [scores.similarities[name] for name in [name for name in names if name in ends] or names]
+        metric = [quantized for _, quantized in scores.metric.values() if quantized is not None]
+        return {
+            "sqnr_db": min(output.sqnr_db for output in outputs),
+            "cosine": min(output.cosine for output in outputs),
+            **({"metric": metric[0]} if metric else {}),
+            "agreement": scores.agreement,
+            "headroom_db": verdict.headroom_db,
+            "safety_db": verdict.safety_db,
+            "intact": not verdict.has_ruined_part,
+        }
 
 
 def _usable(folder: Path) -> Path:

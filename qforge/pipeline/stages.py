@@ -1,5 +1,6 @@
 """A build, stage by stage."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.build_data import open_data, placeholder
+from qforge.analysis.judge import appoint_judges
 from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config import BuildConfig, validate
 from qforge.core import events
 from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
-from qforge.core.errors import explaining_lack_of_memory
+from qforge.core.errors import CheckFailed, explaining_lack_of_memory
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
@@ -24,10 +26,11 @@ from qforge.models import resolve_model
 from qforge.pipeline.output_folder import files_in, staging
 from qforge.pipeline.planned_files import planned_files
 from qforge.pipeline.preflight import prepare
+from qforge.pipeline.protecting import account, widths_are_the_users
 from qforge.pipeline.quantizing import find_plan
 from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sources, with_saved_preprocessing
 from qforge.report.console import ConsoleSink
-from qforge.report.findings import write_findings
+from qforge.report.findings import expendable, write_findings
 from qforge.report.page import Build, write_report
 from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
@@ -45,9 +48,9 @@ class BuildResult:
     """What `metrics.json` holds."""
 
 
-def build(config: BuildConfig) -> BuildResult:
+def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildResult:
     """Quantizes and compiles the model that `config` names, and writes `config.output_dir`."""
-    console, clock = ConsoleSink(), Stopwatch()
+    console, clock = ConsoleSink(earlier_warnings), Stopwatch()
     with events.listening(console):
         config = validate(config)
         folder = Path(config.output_dir)
@@ -64,6 +67,8 @@ def build(config: BuildConfig) -> BuildResult:
             files = files_in(stage)
             refuse_overwriting_sources(config, files)
     console.summary(metrics, folder, files, sum(clock.seconds.values()))
+    if metrics.get("verdict") == "broken" and not widths_are_the_users(config):
+        raise CheckFailed(f"the verdict is broken. The files are in {folder}, but do not deploy them.")
     return BuildResult(folder, metrics)
 
 
@@ -87,8 +92,10 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
     with clock("verify"):
         if data.few:
             verify(original, data.few[:_VERIFIED_SAMPLES])
+        judges = appoint_judges(original, data, config, prepared.metric)
     with clock("quantize"):
-        network, plan, choices = find_plan(config, prepared, original, data, stage)
+        network, outcome = find_plan(config, prepared, original, data, judges, stage)
+        plan = outcome.plan
     with clock("export"):
         QuantizedModel(original.model, network.model, plan).save(stage)
         qdq = to_qdq(network.model, plan)
@@ -101,10 +108,14 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
         compiled = compile_model(quantized, target.hardware, samples, stage)
         write_c_if_asked(compiled.program, config, stage / "c")
     with clock("evaluate"):
-        scheme, metric = target.scheme, prepared.metric
-        assessment = Assessment(config, scheme, data, metric, original, network, plan, compiled.program)
-        metrics = write_findings(assessment, choices, compiled.metrics, stage)
-    with clock("report"):
-        write_report(Build(assessment, compiled, target.hardware, metrics, warnings), stage)
+        figures = dict(compiled.metrics)
+        if not prepared.quantized:
+            figures["protection"] = account(
+                prepared.unprotected, network.model, outcome, config.quant, target
+            )
+        assessment = Assessment(config.quant, target.scheme, data, judges, network, plan, compiled.program)
+        metrics = write_findings(config, assessment, outcome, figures, stage)
+    with clock("report"), expendable("report.html"):
+        write_report(Build(config, assessment, compiled, target.hardware, metrics, warnings), stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics

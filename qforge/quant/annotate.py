@@ -22,6 +22,8 @@ class Annotation:
     sources: dict[str, list[ir.Value]] = field(default_factory=dict)
     """For each group, the tensors and constants whose values its range must cover."""
     weight_types: dict[ir.Node, IntType] = field(default_factory=dict)
+    calibrated: bool = False
+    """Whether the scales have been set since."""
 
 
 def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotation:

@@ -62,8 +62,15 @@ def _half_constants(node: ir.Node, annotation: Annotation) -> set[Edge]:
     }
 
 
+def wanted_precision(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[ir.Node, Precision]:
+    """What each node is asked for, leaving aside what the hardware decides."""
+    return choose_precision(
+        graph, *(_within(settings, scheme) if scheme.dictates_types else (settings, scheme))
+    )
+
+
 def _choose(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[ir.Node, Precision]:
-    precision = choose_precision(graph, *_within(settings, scheme))
+    precision = wanted_precision(graph, settings, scheme)
     _warn_of_overruled(settings, scheme, precision)
     return precision
 
@@ -71,7 +78,7 @@ def _choose(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[ir.N
 def _within(settings: QuantConfig, scheme: Scheme) -> tuple[QuantConfig, Scheme]:
     """The settings without what the hardware decides, and the scheme without its limits on that."""
     defaults = QuantConfig()
-    settings = replace(settings, **{key: getattr(defaults, key) for key in _WIDENING_KEYS})
+    settings = replace(settings, protect=False, **{key: getattr(defaults, key) for key in _WIDENING_KEYS})
     if scheme.weight_type:
         scheme = replace(scheme, weight_bits=Scheme.weight_bits, asymmetric_weights=True)
     if scheme.integers != Integers.LAYER_INPUTS and (scheme.activation_type or scheme.computes_in_half):

@@ -1,4 +1,4 @@
-"""Which number types each node is asked to use: the defaults, then `layer_configs` by priority."""
+"""Which number types each node is asked to use: the defaults, protection, then `layer_configs`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from qforge.core.plan import IntType
 from qforge.core.scheme import Scheme
 from qforge.frontend import original_names, original_op_types
 from qforge.frontend.attention import Attention, find_attention
+from qforge.quant.protection.structure import Need, structural_needs
 
 FP32 = IntType(32, signed=True)
 """Stands for "no grid" while types are chosen, and so ranks above them all. It never enters a plan."""
@@ -42,6 +43,8 @@ def choose_precision(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> 
     }
     _widen_ends(graph, chosen, settings, scheme)
     _widen_transformer(graph, chosen, settings.transformer_opt_level, scheme)
+    for need in structural_needs(graph, settings, scheme):
+        _protect(need, chosen, scheme)
 
     entries = sorted(enumerate(settings.layer_configs), key=lambda numbered: _priority(numbered[1]))
     signed = _signed_nodes(graph) if scheme.signed_matmul else set()
@@ -82,6 +85,24 @@ def _weight_type(bits: int, settings: QuantConfig, scheme: Scheme) -> IntType:
 
 def _widen(precision: Precision, bits: int) -> None:
     precision.input = IntType(max(precision.input.bits, bits), precision.input.signed)
+
+
+def _protect(need: Need, chosen: dict[ir.Node, Precision], scheme: Scheme) -> None:
+    """Where the target lacks float for an op, it gets the widest integers."""
+    widest = max(scheme.activation_bits)
+    for node in need.nodes:
+        precision = chosen[node]
+        lacks_float = scheme.float_ops is not None and node.op_type not in {
+            *scheme.float_ops,
+            *SHARES_GRID,
+            "Cast",
+        }
+        if need.form == "wide output":
+            precision.output = IntType(widest, precision.input.signed and precision.input != FP32)
+        elif need.form == "float" and not lacks_float:
+            precision.input = precision.weight = FP32
+        else:
+            _widen(precision, widest)
 
 
 def _last_to_compute(value: ir.Value) -> set[ir.Node]:
@@ -218,6 +239,8 @@ def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, s
                 refused.append(node)
                 dtype = IntType(max(scheme.activation_bits), signed=False)
             precision.input, precision.insists = dtype, _priority(entry) > 0
+            if "output" not in precision.pinned:
+                precision.output = None  # the user's type beats protection's, on both sides
             precision.pinned.add("input")
         if writes:
             precision.output = writes

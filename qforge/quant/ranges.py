@@ -1,6 +1,8 @@
 """Gives every sharing group its scale, from one pass of the float model that holds no activations."""
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import onnx_ir as ir
 import torch
@@ -8,31 +10,149 @@ from torch import Tensor
 
 from qforge.config.schema import QuantConfig
 from qforge.core.errors import UserError
-from qforge.core.graph import Samples, attribute, name_of, npu_outputs
-from qforge.core.op_traits import BOUNDED, CLAMPS, GLOBAL_MEANS
+from qforge.core.graph import SENTINEL, Samples, attribute, name_of, npu_outputs
+from qforge.core.op_traits import BOUNDED, CLAMPS, GLOBAL_MEANS, SHARES_GRID
 from qforge.core.operands import sole_reader
+from qforge.core.plan import Grid, IntType
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Watch
+from qforge.frontend.attention import MASK_MAGNITUDE
 from qforge.quant.annotate import Annotation
 from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
+from qforge.quant.protection import meanings
 
-_MASKED = -5000.0  # the frontend leaves every mask sentinel below this, and no real logit goes there
+_MASKED = MASK_MAGNITUDE / 2  # no real logit goes this far below zero
+
+Sources = tuple[ir.Value, ...]
+"""The tensors and constants whose values one grid must cover."""
 
 
 def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
-    """Groups that keep min/max under any method: ends, constants, probabilities, logits, pooled maps."""
+    """Groups that keep their range under any method, since their rare large values are the signal."""
     groups = {annotation.plan.tensors.get(name_of(end), "") for end in (*graph.inputs, *npu_outputs(graph))}
+    exact = meanings.whole_numbers(graph) | meanings.coordinates(graph) | meanings.infinities(graph)
     for group, sources in annotation.sources.items():
         for value in sources:
             producer = value.producer()
             if (
                 value.const_value is not None
+                or value in exact
                 or (producer and producer.op_type in BOUNDED)
                 or _softmax_of(value)
                 or _is_averaged(value)
             ):
                 groups.add(group)
     return groups - {""}
+
+
+def calibrate_ranges(
+    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
+) -> None:
+    if not annotation.calibrated:
+        Ranges(network, samples, settings).calibrate(annotation)
+
+
+class Ranges:
+    """Observes each set of tensors once, however many annotations it is asked to calibrate."""
+
+    def __init__(self, network: Network, samples: Samples, settings: QuantConfig) -> None:
+        self._network, self._samples, self._settings = network, samples, settings
+        graph = network.model.graph
+        self._whole = meanings.whole_numbers(graph)
+        self._near_whole = self._whole | meanings.origins(meanings.rounded_to_whole(graph), SHARES_GRID)
+        self._masked = {value for value in meanings.masked_logits(graph) if value.const_value is None}
+        self._infinite = meanings.may_be_infinite(graph)
+        self._observers: dict[Sources, Observer] = {}
+        self._grids: dict[tuple[Sources, IntType], Grid] = {}
+
+    def calibrate(self, annotation: Annotation) -> None:
+        self.observe(annotation)
+        groups = annotation.plan.groups
+        for name, sources in annotation.sources.items():
+            key = tuple(sources), groups[name].dtype
+            if key not in self._grids:
+                self._grids[key] = self._grid(*key)
+            groups[name] = self._grids[key]
+        annotation.calibrated = True
+
+    def observe(self, annotation: Annotation) -> None:
+        """One pass over the samples, if any of `annotation.sources` has not been seen yet."""
+        new = {n: tuple(each) for n, each in annotation.sources.items() if tuple(each) not in self._observers}
+        if new:
+            unclipped = unclipped_groups(self._network.model.graph, annotation)
+            method = observer_class(self._settings.calibration_method)
+            methods = dict.fromkeys(new.values(), method)
+            methods |= {sources: Observer for name, sources in new.items() if name in unclipped}
+            self._observers |= self._network.retrying(lambda: self._observe(methods))
+
+    def _grid(self, sources: Sources, dtype: IntType) -> Grid:
+        observer = self._observers[sources]
+        if self._near_whole.isdisjoint(sources):
+            return grid_for(*observer.range(dtype), dtype)
+        return _holding_whole_numbers(observer.low, observer.high, dtype, self._whole.issuperset(sources))
+
+    def _observe(self, methods: Mapping[Sources, type[Observer]]) -> dict[Sources, Observer]:
+        observers = {sources: method(self._settings) for sources, method in methods.items()}
+        depth = self._settings.observer.softmax_depth
+        shared = SharedObservations(NetworkIdentity(self._network), self._samples, depth)
+        unseen = {key: each for key, each in observers.items() if not shared.fill(each, [*map(name_of, key)])}
+        if unseen:
+            self._show(unseen)
+            for sources, observer in unseen.items():
+                shared.keep(observer, [*map(name_of, sources)])
+        return observers
+
+    @torch.no_grad()
+    def _show(self, observers: Mapping[Sources, Observer]) -> None:
+        network, watching = self._network, defaultdict(list)
+        for sources, observer in observers.items():
+            for value in sources:
+                watching[name_of(value)].append((value, observer))
+
+        def see(name: str, tensor: Tensor) -> None:
+            for value, observer in watching.get(name, ()):
+                try:
+                    observer.observe(self._what_matters(value, tensor))
+                except FloatingPointError:
+                    producer = value.producer()
+                    source = f" (from node {producer.name!r})" if producer else ""
+                    raise UserError(
+                        f"Tensor {name!r}{source} holds NaN or infinity during calibration, so it has no "
+                        "range. Check the data's mean and std, or cut the model before it with output_names."
+                    ) from None
+
+        for name, [(value, _), *_] in watching.items():
+            if value.const_value is not None:
+                see(name, network.constant(value))
+        for batch in network.tracked_batches(self._samples, "Calibrating"):
+            network.forward(batch, Watch(see), keep=())
+
+    def _what_matters(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        """The values that the grid must hold. Masks and infinities only have to saturate."""
+        if softmax := _softmax_of(value):  # it sends whatever lies far below its row's largest to zero
+            axis = attribute(softmax, "axis", -1)
+            largest = tensor.amax(axis + (axis >= 0), keepdim=True)
+            floor = largest - self._settings.observer.softmax_depth
+            return torch.where(largest < -_MASKED, 0.0, tensor.maximum(floor))
+        if value in self._masked:
+            return _with_stand_ins(tensor, tensor < -_MASKED)
+        return _with_stand_ins(tensor, tensor.abs() > SENTINEL) if value in self._infinite else tensor
+
+
+def _with_stand_ins(tensor: Tensor, is_sentinel: Tensor) -> Tensor:
+    """Each sentinel comes near enough to leave the real values a fine grid, and stays well clear of them."""
+    if not is_sentinel.any():
+        return tensor
+    peak = float(torch.where(is_sentinel, 0.0, tensor).abs().max())
+    return torch.where(is_sentinel, tensor.sign() * (4 * peak + 64 if peak else MASK_MAGNITUDE), tensor)
+
+
+def _holding_whole_numbers(low: float, high: float, dtype: IntType, only_whole: bool) -> Grid:
+    """A scale that is a power of two has every whole number on a code. Spare codes go to both ends."""
+    scale = 2.0 ** math.ceil(math.log2(grid_for(low, high, dtype).scale))
+    scale = max(scale, 1.0) if only_whole else scale
+    spare = dtype.qmax - (high - low) / scale
+    return Grid(dtype, scale, 0 if dtype.signed else min(round(spare / 2 - low / scale), dtype.qmax))
 
 
 def _is_averaged(value: ir.Value) -> bool:
@@ -44,77 +164,6 @@ def _is_averaged(value: ir.Value) -> bool:
     return False
 
 
-def calibrate_ranges(
-    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
-) -> None:
-    groups = annotation.plan.groups
-    for group, observer in observe(network, annotation, samples, settings).items():
-        groups[group] = grid_for(*observer.range(groups[group].dtype), groups[group].dtype)
-
-
-def observe(
-    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
-) -> dict[str, Observer]:
-    """For each key of `annotation.sources`, an observer that has seen them on all the samples."""
-    return network.retrying(lambda: _observe(network, annotation, samples, settings))
-
-
-def _observe(
-    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
-) -> dict[str, Observer]:
-    method = observer_class(settings.calibration_method)
-    unclipped = unclipped_groups(network.model.graph, annotation)
-    observers = {
-        group: (Observer if group in unclipped else method)(settings) for group in annotation.sources
-    }
-    tensors = {group: [*map(name_of, sources)] for group, sources in annotation.sources.items()}
-    depth = settings.observer.softmax_depth
-    shared = SharedObservations(NetworkIdentity(network), samples, depth)
-    if unseen := {group: each for group, each in observers.items() if not shared.fill(each, tensors[group])}:
-        _show(network, annotation, samples, unseen, depth)
-        for group, observer in unseen.items():
-            shared.keep(observer, tensors[group])
-    return observers
-
-
-@torch.no_grad()
-def _show(
-    network: Network, annotation: Annotation, samples: Samples, observers: dict[str, Observer], depth: float
-) -> None:
-    watching = defaultdict(list)
-    for group, observer in observers.items():
-        for value in annotation.sources[group]:
-            watching[name_of(value)].append((value, observer))
-
-    def see(name: str, tensor: Tensor) -> None:
-        for value, observer in watching.get(name, ()):
-            try:
-                observer.observe(_what_matters(value, tensor, depth))
-            except FloatingPointError:
-                producer = value.producer()
-                source = f" (from node {producer.name!r})" if producer else ""
-                raise UserError(
-                    f"Tensor {name!r}{source} holds NaN or infinity during calibration, so it has no range."
-                    " Check the data's mean and std, or cut the model before it with output_names."
-                ) from None
-
-    for name, [(value, _), *_] in watching.items():
-        if value.const_value is not None:
-            see(name, network.constant(value))
-    for batch in network.tracked_batches(samples, "Calibrating"):
-        network.forward(batch, Watch(see), keep=())
-
-
 def _softmax_of(value: ir.Value) -> ir.Node | None:
     reader = sole_reader(value)
     return reader if reader and reader.op_type == "Softmax" and value.const_value is None else None
-
-
-def _what_matters(value: ir.Value, tensor: Tensor, depth: float) -> Tensor:
-    """Softmax sends whatever lies far below its row's largest to zero, so masks may simply saturate."""
-    softmax = _softmax_of(value)
-    if softmax is None:
-        return tensor
-    axis = attribute(softmax, "axis", -1)
-    largest = tensor.amax(axis + (axis >= 0), keepdim=True)
-    return torch.where(largest < _MASKED, 0.0, tensor.maximum(largest - depth))

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qforge.core.graph import SENTINEL
+
 HEALTHY_DB = 20.0
 """An output with a lower SQNR, a cosine under 0.995, is worth looking into."""
 
 EXACT_DB = 200.0  # stands for infinity, which JSON lacks
+_CONSTANT = 1e-6  # FP32 sums cannot tell a smaller variance from none
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -17,21 +20,37 @@ class Similarity:
     signal: float = 0.0
     noise: float = 0.0
     product: float = 0.0
+    total: float = 0.0
     count: int = 0
     skipped: int = 0
 
     def add(self, exact: np.ndarray, approximate: np.ndarray) -> None:
-        """Where `exact` is not finite there is nothing to be near. Elsewhere, NaN is the worst error."""
+        """An infinity or a mask in `exact` is nothing to be near. Elsewhere, NaN is the worst error."""
         reference, other = exact.ravel(), approximate.ravel()
+        if reference.dtype == np.float16:
+            reference, other = reference.astype(np.float32), other.astype(np.float32)
         if reference.dtype != np.float32 or not np.isfinite(sums := _sums(reference, other)).all():
-            finite = np.isfinite(reference)
-            self.skipped += int(finite.size - finite.sum())
-            reference, other = reference[finite].astype(np.float64), other[finite].astype(np.float64)
+            reference, other = reference.astype(np.float64), other.astype(np.float64)
+            self.skipped += int(reference.size - np.isfinite(reference).sum())
+            real = np.abs(reference) < SENTINEL
+            reference, other = reference[real], other[real]
             sums = _sums(reference, np.nan_to_num(other, nan=_LARGEST, posinf=_LARGEST, neginf=-_LARGEST))
         self.signal += sums[0]
         self.noise += sums[1]
         self.product += sums[2]
+        self.total += float(reference.sum(dtype=np.float64))
         self.count += reference.size
+
+    @property
+    def spread(self) -> float:
+        """The signal without its mean. A constant has nothing else, and keeps it."""
+        varying = self.signal - self.total**2 / max(self.count, 1)
+        return varying if varying > _CONSTANT * self.signal else self.signal
+
+    @property
+    def noise_percent(self) -> float:
+        """Against `spread`, so that an offset earns nothing."""
+        return min(100 * self.noise / (self.spread or _CONSTANT * max(self.count, 1)), 1e6)
 
     @property
     def sqnr_db(self) -> float:

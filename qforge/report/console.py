@@ -2,30 +2,30 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
 from rich.text import Text
 
 from qforge.core.events import Advance, Sink
-from qforge.quant.similarity import HEALTHY_DB
-from qforge.report.figures import score, size
+from qforge.report.figures import model_outputs, score, size
+from qforge.report.verdict import protection_lines, verdict_line
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
-_MOST_SLICES = 6
+_MOST_SLICES = 4
+_WIDEST_LABEL = 32
 
 
 class ConsoleSink(Sink):
-    def __init__(self) -> None:
+    def __init__(self, earlier_warnings: Sequence[str] = ()) -> None:
+        """Those have been shown already, and are only kept for the report."""
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-        self.warnings: list[str] = []
+        self.warnings = list(earlier_warnings)
         self._last_log_line = time.monotonic()
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
@@ -76,13 +76,11 @@ class ConsoleSink(Sink):
         return advance
 
     def summary(self, metrics: dict[str, Any], folder: Path, files: list[str], seconds: float) -> None:
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="bold", no_wrap=True)
-        table.add_column(overflow="fold")
-        for label, value in _summary_rows(metrics):
-            table.add_row(Text(label), Text(value))
-        self._console.print(f"\nBuilt in {seconds:.1f} s.", style="bold green")
-        self._console.print(table, soft_wrap=False)
+        self._console.print(f"\nBuilt in {seconds:.1f} s.", style="bold")
+        rows = list(_summary_rows(metrics))
+        width = max(len(label) for label, _ in rows if len(label) <= _WIDEST_LABEL)
+        for label, value in rows:  # no table, which would cut or fold a long name
+            self._console.print(Text.assemble((f"{label:<{width}}  ", "bold"), value))
         self._console.print(f"Files in {folder}:", style="bold")
         shown = {file: what for name, what in _LANDMARKS.items() for file in files if file.endswith(name)}
         if (folder / "tensorboard").is_dir():
@@ -91,10 +89,8 @@ class ConsoleSink(Sink):
             self._console.print(f"  {file:<{max(map(len, shown))}}  {what}")
         for diagnosis in metrics["diagnoses"]:
             self._advise(diagnosis)
-        if _is_poor(metrics) and not any(file.endswith(".mmd") for file in files):
-            self._console.print(
-                "\nTo find the layers that cause the loss, set quant.precision_analysis=true."
-            )
+        style = {"good": "green", "broken": "red"}.get(metrics.get("verdict", ""), "yellow")
+        self._console.print(f"\n{verdict_line(metrics)}", style=f"bold {style}")
 
     def _advise(self, diagnosis: dict[str, Any]) -> None:
         self._console.print(Text.assemble(("\nDiagnosis: ", "bold yellow"), diagnosis["message"]))
@@ -112,32 +108,34 @@ _LANDMARKS = {
     "gx/model.pb": "for gxnpuc; its config is beside it",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
-    "quant/layer_configs.json": "the types that quant=auto chose",
+    "quant/layer_configs.json": "the types that were chosen by measurement",
     "precision_analysis_table.txt": "each layer against the float model",
     "metrics.json": "these figures",
 }
 
 
-def _is_poor(metrics: dict[str, Any]) -> bool:
-    return any(output["sqnr_db"] < HEALTHY_DB for output in metrics["outputs"].values())
-
-
 def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "samples" in metrics:
         yield "Measured on", f"{metrics['samples']} {metrics['measured_on']} samples"
+        yield "Agreement", f"{metrics['agreement']:.1f}%, judged as {metrics['task']}"
     if "top1" in metrics:
         yield "Top-1", f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%"
     for name, values in metrics.get("metric", {}).items():
         yield name, f"float {score(values['float'])}, quantized {score(values['quantized'])}"
-    for name, output in metrics["outputs"].items():
+    for name, output in model_outputs(metrics).items():
         yield f"Output {name}", _similarity(output)
-        for part, figures in islice(output.get("slices", {}).items(), _MOST_SLICES):
+        slices = sorted(output.get("slices", {}).items(), key=lambda each: each[1]["sqnr_db"])
+        for part, figures in slices[:_MOST_SLICES]:
             yield f"  slice {part}", _similarity(figures)
+        if len(slices) > _MOST_SLICES:
+            yield "", f"and {len(slices) - _MOST_SLICES} better slices, which are in metrics.json"
     for name, shares in metrics.get("varying_outputs", {}).items():
         yield (
             f"Output {name}",
             f"same shape on {shares['same_shape']:.0f}%, identical on {shares['identical']:.0f}%",
         )
+    for number, line in enumerate(protection_lines(metrics)):
+        yield "" if number else "Protection", line
     if "latency_ms" in metrics:
         yield "Latency", f"an estimated {metrics['latency_ms']:.3g} ms on {metrics['program']['hardware']}"
     sizes = metrics["sizes"]

@@ -23,10 +23,12 @@ class Figure:
 _FIGURES = {
     "top1": Figure("Top-1 (%)", ".1f"),
     "float_top1": Figure("Float top-1 (%)", ".1f", is_minor=True),
-    "agreement": Figure("Agreement (%)", ".1f", is_minor=True),
+    "agreement": Figure("Agreement (%)", ".1f"),
+    "headroom_db": Figure("Headroom (dB)", ".1f", is_minor=True),
     "sqnr_db": Figure("SQNR (dB)", ".1f"),
     "cosine": Figure("Cosine", ".5f", is_minor=True),
     "latency_ms": Figure("Estimated latency (ms)", is_cost=True),
+    "wide_macs": Figure("Wide MACs", ".0%", is_cost=True, is_minor=True),
     "weight_bytes": Figure("Weights (bytes)", ",.0f", is_cost=True),
     "seconds": Figure("Build time (s)", ".1f", is_cost=True),
 }
@@ -39,12 +41,20 @@ def describe(name: str) -> Figure:
     return _FIGURES.get(name) or Figure(name.removeprefix("metric."))
 
 
+def model_outputs(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures of each output. The tensors that the CPU reads stand in if none has a fixed shape."""
+    outputs = metrics["outputs"]
+    return {name: each for name, each in outputs.items() if not each.get("read_by_cpu")} or outputs
+
+
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     """From what `metrics.json` holds. Of several outputs, the worst stands for all."""
-    found = {name: metrics.get(name) for name in ("top1", "float_top1", "agreement")}
+    found = {
+        name: metrics.get(name) for name in ("top1", "float_top1", "agreement", "headroom_db", "wide_macs")
+    }
     found |= {f"metric.{name}": both["quantized"] for name, both in metrics.get("metric", {}).items()}
     for name in ("sqnr_db", "cosine"):
-        each = [output[name] for output in metrics["outputs"].values()]
+        each = [output[name] for output in model_outputs(metrics).values()]
         found[name] = None if None in each else min(each, default=None)
     found["latency_ms"] = metrics.get("latency_ms")
     found["weight_bytes"] = metrics.get("sizes", {}).get("weight_bytes")

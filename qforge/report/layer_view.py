@@ -60,7 +60,7 @@ class Row:
 class LayerView:
     def __init__(self, assessment: Assessment) -> None:
         self._network, self._plan = assessment.network, assessment.plan
-        survey, settings = assessment.survey, assessment.config.quant
+        survey, settings = assessment.survey, assessment.settings
         self._draws, self.samples = survey.draws, survey.samples
         self.own = Errors.of(survey.own, min(self.samples, OWN_ERROR_SAMPLES))
         self.accumulated = Errors.of(survey.accumulated, self.samples)

@@ -23,9 +23,10 @@ from qforge.report.dashboards import emit_dashboards
 from qforge.report.figures import settings_of
 from qforge.report.layer_view import LayerView
 from qforge.report.next_steps import next_steps
+from qforge.report.privacy import PathHider
 from qforge.report.rendering import render
 from qforge.report.schedule_view import ScheduleView
-from qforge.report.verdict import advice, verdict_of
+from qforge.report.verdict import HEADLINES, protection_lines, tiles
 from qforge.runtime.instructions import Memory
 
 _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
@@ -33,6 +34,7 @@ _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
 
 @dataclass(frozen=True)
 class Build:
+    config: BuildConfig
     assessment: Assessment
     compiled: Compiled
     hardware: Hardware
@@ -43,8 +45,9 @@ class Build:
 
 def write_report(build: Build, folder: Path) -> None:
     """Writes the page beside the build's other files, and tells TensorBoard the same."""
-    config, metrics = build.assessment.config, build.metrics
-    as_data, layers, verdict = to_data(config), LayerView(build.assessment), verdict_of(metrics)
+    config, metrics = build.config, build.metrics
+    as_data, layers = to_data(config), LayerView(build.assessment)
+    without_paths = PathHider(as_data)
     settings, defaults = settings_of(as_data), settings_of(to_data(BuildConfig()))
     page = render(
         "report.html",
@@ -52,16 +55,18 @@ def write_report(build: Build, folder: Path) -> None:
         target=build.assessment.scheme.name,
         method=settings["quant"],
         metrics=metrics,
-        verdict=verdict,
-        advice=advice(verdict, metrics, config),
-        warnings=build.warnings,
+        headline=HEADLINES[metrics.get("verdict")],
+        tiles=list(tiles(metrics)),
+        protection=protection_lines(metrics),
+        advice=without_paths(metrics["diagnoses"]),
+        warnings=without_paths(list(build.warnings)),
         steps=list(next_steps(folder)),
         layers=layers,
         errors=_error_chart(layers),
         precisions=_precisions(layers),
         schedule=ScheduleView(build.compiled.executable.groups[0].variants[0], build.hardware),
         hardware=build.hardware,
-        changed={key: value for key, value in settings.items() if value != defaults.get(key)},
+        changed={key: without_paths(value) for key, value in settings.items() if value != defaults.get(key)},
         drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
         healthy_db=HEALTHY_DB,
         Memory=Memory,

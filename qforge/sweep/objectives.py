@@ -46,12 +46,14 @@ def _figures(
     known = {
         "metric": next((scores["quantized"] for scores in split.get("metric", {}).values()), None),
         "top1": split.get("top1"),
+        "agreement": split.get("agreement"),
+        "headroom_db": split.get("headroom_db"),
         "sqnr_db": _of_worst_output(split, "sqnr_db"),
         "cosine": _of_worst_output(split, "cosine"),
         "latency_ms": metrics.get("latency_ms"),
         "weight_bytes": metrics.get("sizes", {}).get("weight_bytes"),
     }
-    accuracy = next((name for name in ("metric", "top1") if name in split), "sqnr_db")
+    accuracy = next((name for name in ("metric", "top1") if name in split), "headroom_db")
     figures = {}
     for name in (accuracy if objective == "accuracy" else objective for objective in objectives):
         if (value := known[name]) is None:

@@ -1,8 +1,9 @@
 """The widths that each node may be given, and a mix of them written as `layer_configs`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -12,12 +13,15 @@ from qforge.core.graph import FUSED_DOMAIN, name_of, npu_outputs
 from qforge.core.op_traits import SHARES_GRID
 from qforge.core.operands import data_inputs
 from qforge.core.plan import Edge, IntType
-from qforge.core.scheme import Scheme
+from qforge.core.scheme import Integers, Scheme
 from qforge.frontend import original_op_types
-from qforge.quant.annotate import Annotation, annotate
-from qforge.quant.precision import FP32, choose_precision
+from qforge.quant.annotate import Annotation
+from qforge.quant.placement import place_types, wanted_precision
+from qforge.quant.precision import FP32
+from qforge.quant.protection.structure import USUAL_BITS
 
 _NAMEABLE_BITS = (8, 16)  # in Pulsar2's `layer_configs`
+_HALF = 16
 
 
 class Widths(NamedTuple):
@@ -39,12 +43,15 @@ class _Types:
 
 
 class Choices:
-    """The config's own types are the floor. What its `layer_configs` set stays; the rest may widen."""
+    """The config's own types are the floor. What the user set stays; the rest may widen.
+
+    Where only the layers compute in integers, the one choice is to leave a layer in FP16.
+    """
 
     def __init__(self, graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> None:
         self._graph, self._settings, self._scheme = graph, settings, scheme
-        self._precision = choose_precision(graph, settings, scheme)
-        self.floor = annotate(graph, settings, scheme)
+        self.floor = place_types(graph, settings, scheme)
+        self._precision = wanted_precision(graph, settings, scheme)
         self.writers = {
             name_of(output): writer for output in npu_outputs(graph) if (writer := self._writer(output))
         }
@@ -65,7 +72,24 @@ class Choices:
         return replace(self._settings, layer_configs=[*self._settings.layer_configs, *self._entries(mix)])
 
     def annotate(self, mix: Mix) -> Annotation:
-        return annotate(self._graph, self.settings_for(mix), self._scheme)
+        return place_types(self._graph, self.settings_for(mix), self._scheme)
+
+    def widenings(self) -> Iterator[tuple[ir.Node, Widths, Widths]]:
+        """The smallest moves that there are, each as a node with its widths before and after."""
+        for node, (floor, *wider) in self.options.items():
+            if len(wider) == 1:
+                yield node, floor, wider[0]
+                continue
+            for part in Widths._fields:
+                chain = sorted({floor._replace(**{part: getattr(each, part)}) for each in (floor, *wider)})
+                yield from ((node, before, after) for before, after in pairwise(chain))
+
+    def is_next(self, node: ir.Node, reached: Widths, wider: Widths) -> bool:
+        """Whether going from `reached` to `wider` skips no width."""
+        offered = zip(*self.options[node], strict=True)
+        return not any(
+            a < bits < b for a, b, each in zip(reached, wider, offered, strict=True) for bits in each
+        )
 
     def _writer(self, output: ir.Value) -> ir.Node | None:
         """A node that computes the values, since Pulsar2 ignores types on those that only move or clamp."""
@@ -76,8 +100,13 @@ class Choices:
             for source in sources
             if (node := source.producer())
         ]
-        told = any("output" in self._precision[node].pinned for node in (*writers, output.producer()) if node)
+        told = any(self._is_told(node) for node in (*writers, output.producer()) if node)
         return writers[0] if writers and not told else None
+
+    def _is_told(self, node: ir.Node) -> bool:
+        """Under protection, a layer whose input the user set keeps the output that follows from it."""
+        fixed = {"output"} if self._settings.enable_auto else {"input", "output"}
+        return not fixed.isdisjoint(self._precision[node].pinned)
 
     def _is_fused_clamp(self, node: ir.Node) -> bool:
         reads_codes = Edge(name_of(node), 0) in self.floor.plan.edges
@@ -85,6 +114,17 @@ class Choices:
 
     def _options(self, node: ir.Node) -> list[Widths]:
         precision, plan, scheme = self._precision[node], self.floor.plan, self._scheme
+        settings = self._settings
+        # quant=auto takes the widths as a floor. Protection takes any but the default as the user's decision.
+        free_inputs = settings.enable_auto or settings.activation_bits == USUAL_BITS
+        free_weights = settings.enable_auto or settings.weight_bits == USUAL_BITS
+        if scheme.dictates_types:
+            weight = self.floor.weight_types.get(node)
+            if not (
+                weight and scheme.integers == Integers.LAYER_INPUTS and free_weights and not precision.pinned
+            ):
+                return []
+            return [Widths(precision.input.bits, weight.bits, 0), Widths(_HALF, _HALF, 0)]
 
         def from_floor(bits: int, offered: tuple[int, ...], free: bool) -> list[int]:
             return [bits, *(wider for wider in _NAMEABLE_BITS if free and wider > bits and wider in offered)]
@@ -97,17 +137,21 @@ class Choices:
             if writer is node and (grid := plan.tensor_grid(name))
         ]
         inputs = from_floor(
-            precision.input.bits, scheme.activation_bits, has_own_type and "input" not in precision.pinned
+            precision.input.bits,
+            scheme.activation_bits,
+            has_own_type and free_inputs and "input" not in precision.pinned,
         )
         weights = from_floor(
             precision.weight.bits,
             scheme.weight_bits,
-            node in self.floor.weight_types and "weight" not in precision.pinned,
+            node in self.floor.weight_types and free_weights and "weight" not in precision.pinned,
         )
-        outputs = from_floor(min(written, default=0), scheme.activation_bits, bool(written))
+        outputs = from_floor(min(written, default=0), scheme.activation_bits, bool(written) and free_inputs)
         return [Widths(*widths) for widths in product(inputs, weights, outputs)]
 
     def _types(self, node: ir.Node, widths: Widths) -> _Types:
+        if self._scheme.dictates_types:
+            return _Types(DataType.FP32, None, None)
         precision = self._precision[node]
         signs = precision.input.signed, precision.weight.signed, self._settings.symmetric_activations
         return _Types(

@@ -1,19 +1,19 @@
 """What a mix spends: bit-operations, time, bytes, and MACs on wide inputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
 from qforge.core.graph import channel_axis, has_weights, name_of, npu_nodes, shape_of
-from qforge.core.op_traits import SHARES_GRID
+from qforge.core.op_traits import LAYERS, SHARES_GRID
 from qforge.core.operands import data_inputs
 from qforge.core.plan import Edge, QuantPlan
 from qforge.quant.annotate import Annotation
 from qforge.quant.auto.choices import Widths
 from qforge.quant.sizes import weight_sizes
 
-_BYTE, _FLOAT_BITS = 8, 32
+_BYTE, _HALF_BITS, _FLOAT_BITS = 8, 16, 32
 
 Spending = dict[str, float]
 """`bit_operations`, `size_mb`, `wide_macs` as a share of all MACs, and `latency_ms` if it has a budget."""
@@ -22,7 +22,7 @@ Spending = dict[str, float]
 def macs(node: ir.Node) -> int:
     if node.op_type == "MatMul":
         return _elements(node.outputs[0]) * shape_of(node.inputs[0])[-1]
-    if node.op_type not in ("Conv", "ConvTranspose", "FullyConnected"):
+    if node.op_type not in LAYERS:
         return 0
     image = node.inputs[0] if node.op_type == "ConvTranspose" else node.outputs[0]
     return _elements(image) // shape_of(image)[channel_axis(node)] * _elements(node.inputs[1])
@@ -57,20 +57,34 @@ class Accountant:
             "size_mb": bits / _BYTE / 1e6,
         }
 
+    def of_mix(self, annotation: Annotation) -> Spending:
+        """What its types alone decide."""
+        bits = {name_of(node): dtype.bits for node, dtype in annotation.weight_types.items()}
+        return _arithmetic(self._model.graph, annotation.plan, bits)
+
     def of_plan(self, plan: QuantPlan) -> Spending:
-        operations, wide = 0.0, 0
-        for node in npu_nodes(self._model.graph):
-            grids = [plan.edge_grid(Edge(name_of(node), index)) for index in data_inputs(node)]
-            layer = plan.weights.get(name_of(node))
-            if any(grids) or macs(node):
-                bits = max((grid.dtype.bits if grid else _FLOAT_BITS for grid in grids), default=0)
-                operations += bit_operations(node, bits, layer.dtype.bits if layer else _FLOAT_BITS)
-                wide += macs(node) * (bits > _BYTE)
-        return {
-            "bit_operations": operations,
-            "wide_macs": wide / self._macs,
-            "size_mb": weight_sizes(self._model, plan)["weight_bytes"] / 1e6,
-        } | ({"latency_ms": self._latency_ms(self._model, plan)} if self._latency_ms else {})
+        bits = {name: layer.dtype.bits for name, layer in plan.weights.items()}
+        spent = _arithmetic(self._model.graph, plan, bits)
+        spent["size_mb"] = weight_sizes(self._model, plan)["weight_bytes"] / 1e6
+        return spent | ({"latency_ms": self._latency_ms(self._model, plan)} if self._latency_ms else {})
+
+
+def wide_macs(graph: ir.Graph, plan: QuantPlan) -> float:
+    """The share of the NPU's MACs whose inputs have more than 8 bits."""
+    return _arithmetic(graph, plan, {})["wide_macs"]
+
+
+def _arithmetic(graph: ir.Graph, plan: QuantPlan, weight_bits: Mapping[str, int]) -> Spending:
+    float_bits = _HALF_BITS if plan.half_tensors else _FLOAT_BITS
+    operations, wide, total = 0.0, 0, 0
+    for node in npu_nodes(graph):
+        grids = [plan.edge_grid(Edge(name_of(node), index)) for index in data_inputs(node)]
+        if any(grids) or macs(node):
+            bits = max((grid.dtype.bits if grid else float_bits for grid in grids), default=0)
+            operations += bit_operations(node, bits, weight_bits.get(name_of(node), float_bits))
+            wide += macs(node) * (bits > _BYTE)
+            total += macs(node)
+    return {"bit_operations": operations, "wide_macs": wide / (total or 1)}
 
 
 def _elements(value: ir.Value | None) -> int:

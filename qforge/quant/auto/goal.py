@@ -1,46 +1,52 @@
-"""What the user asked for: scores to reach, and budgets to keep."""
+"""What a mix must achieve: a good verdict, or the scores and budgets that the user asked for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from qforge.config.auto import AutoSettings
+from qforge.config.schema import QuantConfig
 from qforge.core.errors import UserError
 from qforge.core.scheme import Scheme
 from qforge.quant.auto.costs import Spending
 
 Scores = Mapping[str, float]
-"""By the name of the goal's key. Higher is better."""
+"""Higher is better. Besides the keys of a goal: `headroom_db`, `safety_db` and `intact`, from the verdict."""
 
 
 @dataclass(frozen=True)
 class Goal:
     least: Scores
-    budgets: Mapping[str, float]
+    budgets: Mapping[str, float] = field(default_factory=dict)
     """By key of `Spending`."""
     is_default: bool = False
 
     def met_by(self, scores: Scores) -> bool:
-        return all(scores[name] >= least for name, least in self.least.items())
+        """No figure counts beside a ruined part."""
+        return all(scores[name] >= least for name, least in self.least.items()) and bool(scores["intact"])
+
+    @property
+    def aim(self) -> "Goal":
+        """What a draft must reach. The cheapest mix that is barely good would not be so on other samples."""
+        return Goal({**self.least, "safety_db": 0} if "headroom_db" in self.least else self.least)
 
 
-def read_goal(settings: AutoSettings, scheme: Scheme, has_judge: bool) -> Goal:
-    least = {"sqnr_db": settings.sqnr_db, "cosine": settings.cosine, "metric": settings.metric}
-    budgets = {
-        "size_mb": settings.max_size_mb,
-        "latency_ms": settings.max_latency_ms,
-        "wide_macs": settings.max_wide_macs,
-    }
-    if settings.metric is not None and not has_judge:
+def read_goal(settings: QuantConfig, scheme: Scheme, has_metric: bool) -> Goal:
+    auto = settings.auto
+    if not settings.enable_auto:
+        return Goal({"headroom_db": 0}, is_default=True)
+    if auto.metric is not None and not has_metric:
         raise UserError("quant.auto.metric needs your function in eval.metric, and its data in eval.dataset.")
-    if settings.max_latency_ms is not None and scheme.latency_ms is None:
+    if auto.max_latency_ms is not None and scheme.latency_ms is None:
         raise UserError(
             f"quant.auto.max_latency_ms: there is no latency model for {scheme.name}."
             " quant.auto.max_wide_macs limits the share of slow MACs instead."
         )
-    goal = Goal(*({k: v for k, v in given.items() if v is not None} for given in (least, budgets)))  # type: ignore[arg-type]
-    if goal.least or goal.budgets:
-        return goal
-    return Goal({"sqnr_db": settings.default_sqnr_db}, {"wide_macs": settings.default_wide_macs}, True)
+    least = _given(sqnr_db=auto.sqnr_db, cosine=auto.cosine, metric=auto.metric)
+    budgets = _given(size_mb=auto.max_size_mb, latency_ms=auto.max_latency_ms, wide_macs=auto.max_wide_macs)
+    if least or budgets:
+        return Goal(least, budgets)
+    return Goal(
+        _given(headroom_db=0, sqnr_db=auto.default_sqnr_db), _given(wide_macs=auto.default_wide_macs), True
+    )
 
 
 def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
@@ -49,12 +55,17 @@ def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
         if spent[name] > budget and not goal.is_default:
             raise UserError(
                 f"quant.auto.max_{name} is {budget:g}, but the narrowest mix already takes {spent[name]:.4g}."
-                " quant=auto only widens: start lower, with quant.weight_bits, quant.activation_bits"
-                " or fewer quant.layer_configs."
+                " quant=auto only widens: start lower, with quant.weight_bits, quant.activation_bits,"
+                " quant.protect=false or fewer quant.layer_configs."
             )
     return {name: max(budget, spent[name]) for name, budget in goal.budgets.items()}
 
 
 def describe(scores: Scores) -> str:
     forms = {"sqnr_db": "SQNR {:.1f} dB", "cosine": "cosine {:.6g}", "metric": "metric {:.6g}"}
-    return " and ".join(forms[name].format(score) for name, score in scores.items())
+    verdict = "a good verdict" if scores.get("headroom_db", 0) >= 0 else "a verdict that is not good"
+    return " and ".join(forms.get(name, verdict).format(score) for name, score in scores.items())
+
+
+def _given(**values: float | None) -> dict[str, float]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,199 +1,268 @@
-"""Measure each node's noise, bisect for the cheapest mix that passes on unseen samples, then quantize it."""
+"""The one loop between quantizing and judging: while the goal is not met, widen what buys the most."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from qforge.config.schema import BuildConfig, LayerConfig
+from qforge.config.schema import LayerConfig, QuantConfig
 from qforge.core import events
 from qforge.core.graph import Samples, name_of
-from qforge.core.plan import QuantPlan
+from qforge.core.plan import LayerWeights, QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
 from qforge.quant.auto.choices import Choices, Mix
 from qforge.quant.auto.costs import Accountant, Spending
 from qforge.quant.auto.drafts import Drafts
-from qforge.quant.auto.frontier import Frontier
-from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe, read_goal
-from qforge.quant.auto.holdout import Holdout, split
+from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe
+from qforge.quant.auto.ladder import Ladder, Prices
 from qforge.quant.auto.sensitivity import Noise, measure_noise, noise_of
+from qforge.quant.method import learns, without_learning
+from qforge.quant.protection.structure import USUAL_BITS
 from qforge.quant.quantize import quantize
 from qforge.quant.seeds import seeded
 
-_NEGLIGIBLE = 0.01  # of the noise that the best mix has anyway
+_ROUNDS = 3
+_CLOSE_ENOUGH = 0.025  # of the narrowest mix's cost
 _SHOWN_NODES = 10
 
 
+class Referee(Protocol):
+    """The judge, as the search sees it."""
+
+    samples: int
+    tensors: list[str]
+    """The parts of the outputs, whose noise the search should lower."""
+
+    def scores(self, plan: QuantPlan, quick: bool = False) -> Scores:
+        """`quick` allows it to use only some of its samples."""
+
+
 @dataclass(frozen=True)
-class AutoResult:
+class Outcome:
     plan: QuantPlan
-    layer_configs: list[LayerConfig]
-    """The user's entries, then ours. In place of `quant.enable_auto`, they give the same plan."""
-    report: dict[str, Any]
+    layer_configs: list[LayerConfig] = field(default_factory=list)
+    """The user's entries, then ours."""
+    widened: list[str] = field(default_factory=list)
+    report: dict[str, Any] | None = None
+    """For `quant=auto`."""
 
 
-@dataclass(frozen=True)
-class _Trial:
-    mix: Mix
-    scores: Scores
-    spent: Spending
-
-
-def choose_precision_mix(
-    network: Network,
-    samples: Samples,
-    config: BuildConfig,
-    scheme: Scheme,
-    judge: Callable[[QuantPlan], float] | None,
-    work_folder: Path,
-) -> AutoResult:
-    """Stands in for `quantize`. `judge` gives the user's metric."""
-    return _Search(network, samples, config, scheme, judge, work_folder).run()
-
-
-class _Search:
+class Search:
     def __init__(
         self,
         network: Network,
         samples: Samples,
-        config: BuildConfig,
+        settings: QuantConfig,
         scheme: Scheme,
-        judge: Callable[[QuantPlan], float] | None,
+        goal: Goal,
+        referee: Referee,
+        seed: int,
         work_folder: Path,
     ) -> None:
-        self._network, self._samples, self._scheme, self._work_folder = network, samples, scheme, work_folder
-        self._settings, self._seed = settings, seed = config.quant, config.seed
-        self._goal = read_goal(settings.auto, scheme, has_judge=judge is not None)
-        self._judge = judge if "metric" in self._goal.least else None
-        self._choosing, self._judging = split(samples, settings.auto.holdout, bool(settings.state_pairs))
+        self._network, self._samples, self._settings, self._scheme = network, samples, settings, scheme
+        self._goal, self._referee, self._seed, self._work_folder = goal, referee, seed, work_folder
         self._choices = Choices(network.model.graph, settings, scheme)
-        latency = scheme.latency_ms if "latency_ms" in self._goal.budgets else None  # it compiles the model
+        self._drafts = Drafts(network, self._choices, samples, settings)
+        latency = scheme.latency_ms if "latency_ms" in goal.budgets else None  # it compiles the model
         self._accountant = Accountant(network.model, self._choices.floor, latency)
-        self._drafts = Drafts(network, self._choices, self._choosing, settings, seed, work_folder)
-        self._narrowest = self._accountant.of_plan(self._drafts.rough(self._choices.narrowest))
-        self._budgets = affordable_budgets(self._goal, self._narrowest)
-        self._holdout = Holdout(network, self._judging, settings.state_pairs)
-        self._trials: list[_Trial] = []
+        self._budgets = affordable_budgets(goal, self._narrowest) if goal.budgets else {}
         self._noise: Noise = {}
+        self._tries: list[dict[str, float]] = []
+        self._budget_binds = False
 
-    def run(self) -> AutoResult:
-        if self._choices.options:
-            target, passed = self._search()
-        else:
-            events.warn("quant=auto has nothing to choose: every layer is set already, or as wide as can be.")
-            target, passed = Goal({}, {}), [self._try({})]
-        # The real plan is fitted afresh, on all the samples, so it may fail: then take the widest.
-        for trial in (passed[0], *passed[1:][-1:]):
-            settings = self._choices.settings_for(trial.mix)
-            plan = quantize(
-                self._network, self._samples, settings, self._scheme, self._seed, self._work_folder
-            )
-            if target.met_by(final := self._scores(plan)):
+    def run(self) -> Outcome:
+        """Drafts with float weights choose a mix. If its plan falls short, those weights choose the next."""
+        settings, choices = self._settings, self._choices
+        if not choices.options:
+            if settings.enable_auto:
+                events.warn(
+                    "quant=auto has nothing to choose: every layer is set already, or as wide as can be."
+                )
+            return self._outcome({}, self._quantize({}, settings))
+        mix = self._choose(None)
+        # What narrow weights lose, the user has chosen to lose, and wider activations would not bring back.
+        if self._goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS):
+            solving = without_learning(settings) if learns(settings) else settings
+            plan = self._quantize(mix, solving)
+            for _ in range(_ROUNDS - 1):
+                if (
+                    self._goal.met_by(self._referee.scores(plan))
+                    or (wider := self._choose(plan.weights, mix)) == mix
+                ):
+                    break
+                mix, plan = wider, self._quantize(wider, solving)
+            if solving is settings:
+                return self._outcome(mix, plan)
+        return self._outcome(mix, self._quantize(mix, settings))
+
+    def _quantize(self, mix: Mix, settings: QuantConfig) -> QuantPlan:
+        annotation = self._drafts.calibrated(mix)
+        return quantize(
+            self._network, self._samples, settings, self._scheme, self._seed, self._work_folder, annotation
+        )
+
+    def _choose(self, weights: Mapping[str, LayerWeights] | None, failed: Mix | None = None) -> Mix:
+        """The cheapest mix whose draft reaches the aim, with these weights or else with float ones."""
+        tried: dict[tuple[object, ...], Scores] = {}
+
+        def scores(mix: Mix) -> Scores:
+            if (key := tuple(mix.values())) not in tried:
+                plan = (
+                    self._drafts.calibrated(mix).plan
+                    if weights is None
+                    else self._drafts.borrowing(mix, weights)
+                )
+                tried[key] = self._referee.scores(plan, quick=weights is None)
+                self._tries.append({**tried[key], **self._accountant.of_mix(self._choices.annotate(mix))})
+                events.scalar("auto/sqnr_db", tried[key]["sqnr_db"], len(self._tries))
+            return tried[key]
+
+        goal, floor = self._goal, self._choices.narrowest
+        if (
+            failed is None
+            and goal.least
+            and (goal.met_by(scores(floor)) or self._is_met_on_all_samples(scores(floor)))
+        ):
+            return floor
+        ladder = self._ladder(sees_weights=weights is not None or not goal.least)
+        if not goal.least:
+            return ladder.mix(len(ladder.rungs))
+        with events.progress("Trying wider types", self._settings.auto.tries) as advance:
+            height = self._lowest_passing(ladder, lambda height: scores(ladder.mix(height)), advance)
+        mix = ladder.mix(height, self._settings.auto.margin * (1 + ladder.costs[height]) * bool(height))
+        return mix if failed is None or self._improves(scores(ladder.mix(height)), scores(failed)) else failed
+
+    def _is_met_on_all_samples(self, quick: Scores) -> bool:
+        """A near miss on some of the samples may be chance, and widening for nothing is dear."""
+        is_near = self._goal.is_default and quick["headroom_db"] > -3
+        return is_near and self._goal.met_by(
+            self._referee.scores(self._drafts.calibrated(self._choices.narrowest).plan)
+        )
+
+    def _improves(self, new: Scores, old: Scores) -> bool:
+        key = self._yardstick
+        return self._goal.met_by(new) or new[key] > old[key] + self._settings.auto.slack_db
+
+    @property
+    def _yardstick(self) -> str:
+        return "safety_db" if "headroom_db" in self._goal.least else "sqnr_db"
+
+    def _lowest_passing(
+        self, ladder: Ladder, scores: Callable[[int], Scores], advance: events.Advance
+    ) -> int:
+        """Bisects on the root of the cost, as the answer is usually among the cheap mixes."""
+        costs, target = ladder.costs, self._goal.aim
+        low, high = 0, len(ladder.rungs)
+        if not target.met_by(best := scores(high)):
+            key, self._budget_binds = self._yardstick, ladder.is_cut_short
+            near_best = Goal({key: best[key] - self._settings.auto.slack_db})
+            target = Goal({**self._goal.least, **near_best.least}) if self._goal.met_by(best) else near_best
+            if not best["intact"]:
+                return high if self._improves(best, scores(0)) else 0
+            if target.met_by(scores(0)):
+                return 0
+        for _ in range(self._settings.auto.tries):
+            if high - low < 2 or costs[high] - costs[low] < _CLOSE_ENOUGH:
                 break
-        report = self._report(trial, final, plan)
-        self._announce(trial, final, report)
-        return AutoResult(plan, settings.layer_configs, report)
+            halfway = ((math.sqrt(costs[low]) + math.sqrt(costs[high])) / 2) ** 2
+            middle = min(max(bisect_left(costs, halfway), low + 1), high - 1)
+            low, high = (low, middle) if target.met_by(scores(middle)) else (middle, high)
+            advance(1)
+        return high
 
-    def _search(self) -> tuple[Goal, list[_Trial]]:
-        """What can be asked of the final plan, and the mixes that gave it, cheapest first."""
-        auto = self._settings.auto
-        with seeded(self._seed, "Sensitivity"):
-            self._noise = measure_noise(
-                self._network,
-                self._choices,
-                self._drafts,
-                self._choosing,
-                self._holdout.energies,
-                auto.probes,
-                self._settings.memory_budget_gb * 1e9 / 2,
-            )
-        frontier = Frontier(self._choices, self._drafts, self._accountant, self._noise, self._budgets)
-        best = self._try(frontier.quietest())
-        if not self._goal.least:
-            return self._goal, [best]
-        if self._goal.met_by(best.scores):
-            return self._goal, self._bisect(frontier, best, self._goal)
-        near_best = Goal({"sqnr_db": best.scores["sqnr_db"] - auto.slack_db}, {})
-        passed = self._bisect(frontier, best, near_best)
-        if lucky := [trial for trial in passed if self._goal.met_by(trial.scores)]:
-            return self._goal, lucky
-        return Goal({}, {}), passed
+    def _ladder(self, sees_weights: bool) -> Ladder:
+        if not self._noise:
+            self._drafts.observe_for_every_mix()
+            with seeded(self._seed, "Sensitivity"):
+                self._noise = measure_noise(
+                    self._network,
+                    self._choices,
+                    self._drafts,
+                    self._samples,
+                    self._referee.tensors,
+                    self._settings,
+                )
+        noise = {
+            source: each for source, each in self._noise.items() if sees_weights or source.part != "weight"
+        }
+        room, caution = {name: budget - self._narrowest[name] for name, budget in self._budgets.items()}, 1
+        while (
+            True
+        ):  # prices leave out the nodes that only move data, so the room shrinks until the real plan fits
+            ladder = Ladder(self._choices, self._prices, noise, room)
+            spent = self._spent(ladder.mix(len(ladder.rungs))) if room else {}
+            if not (
+                excess := {
+                    name: spent[name] - most for name, most in self._budgets.items() if spent[name] > most
+                }
+            ):
+                return ladder
+            for name, amount in excess.items():
+                room[name] = (
+                    min(room[name], sum(rung.spends[name] for rung in ladder.rungs)) - amount * caution
+                )
+            caution *= 2
 
-    def _bisect(self, frontier: Frontier, best: _Trial, target: Goal) -> list[_Trial]:
-        """On the logarithm of the noise allowed beyond the best mix's."""
-        least = frontier.noise(best.mix)
-        safe = _NEGLIGIBLE * 10 ** (-best.scores["sqnr_db"] / 10)
-        risky = frontier.noise(self._choices.narrowest) - least
-        if not target.met_by(self._try(self._choices.narrowest).scores) and risky > safe:
-            with events.progress("Trying mixes", self._settings.auto.tries) as advance:
-                for _ in range(self._settings.auto.tries):
-                    middle = math.sqrt(safe * risky)
-                    mix = frontier.cheapest(least + middle)
-                    if mix is None or target.met_by(self._try(mix).scores):
-                        safe = middle
-                    else:
-                        risky = middle
-                    advance(1)
-        passed = [trial for trial in self._trials if target.met_by(trial.scores)]
-        passed.sort(key=lambda trial: (trial.spent[frontier.currency], sum(map(sum, trial.mix.values()))))
-        return self._with_margin(frontier, passed, target)
+    @cached_property
+    def _prices(self) -> Prices:
+        model, estimate = self._network.model, self._scheme.latency_ms
+        latency_ms = (lambda mix: estimate(model, self._drafts.rough(mix))) if estimate else None
+        return Prices(self._choices, self._accountant, self._narrowest, latency_ms)
 
-    def _with_margin(self, frontier: Frontier, passed: list[_Trial], target: Goal) -> list[_Trial]:
-        """The cheapest mix to pass on few samples has often been lucky, to save next to nothing."""
-        cheapest, margin = passed[0], self._settings.auto.margin
-        if not margin or cheapest.mix == self._choices.narrowest:
-            return passed
-        safer = self._try(frontier.quieter(cheapest.mix, margin * cheapest.spent[frontier.currency]))
-        if not target.met_by(safer.scores):
-            return passed
-        return [safer, *(trial for trial in passed[1:] if trial is not safer)]
+    @cached_property
+    def _narrowest(self) -> Spending:
+        return self._spent(self._choices.narrowest)
 
-    def _try(self, mix: Mix) -> _Trial:
-        for trial in self._trials:
-            if trial.mix == mix:
-                return trial
-        plan = self._drafts.fitted(mix)
-        self._trials.append(trial := _Trial(mix, self._scores(plan), self._accountant.of_plan(plan)))
-        events.scalar("auto/sqnr_db", trial.scores["sqnr_db"], len(self._trials))
-        return trial
+    def _spent(self, mix: Mix) -> Spending:
+        return self._accountant.of_plan(self._drafts.rough(mix))
 
-    def _scores(self, plan: QuantPlan) -> dict[str, float]:
-        return asdict(self._holdout.fidelity(plan)) | ({"metric": self._judge(plan)} if self._judge else {})
+    def _outcome(self, mix: Mix, plan: QuantPlan) -> Outcome:
+        widened = [name_of(node) for node, widths in self._choices.narrowest.items() if mix[node] != widths]
+        report = self._report(plan, len(widened)) if self._settings.enable_auto else None
+        return Outcome(plan, self._choices.settings_for(mix).layer_configs, widened, report)
 
-    def _report(self, chosen: _Trial, final: Scores, plan: QuantPlan) -> dict[str, Any]:
-        floors, spent = self._choices.narrowest, self._accountant.of_plan(plan)
-        noise = {node: noise_of(node, widths, self._noise) for node, widths in floors.items()}
+    def _report(self, plan: QuantPlan, widened: int) -> dict[str, Any]:
+        final, spent, goal = self._referee.scores(plan), self._accountant.of_plan(plan), self._goal
+        noise = {
+            node: noise_of(node, widths, self._noise) for node, widths in self._choices.narrowest.items()
+        }
         noisiest = sorted((node for node in noise if noise[node]), key=lambda node: -noise[node])
+        reached = describe({name: final[name] for name in goal.least or ["sqnr_db"]})
+        share = spent["wide_macs"]
+        outcome = f"{reached}, with {widened} layers widened and {share:.0%} of the MACs on wide inputs"
+        if goal.met_by(final):
+            events.note(f"quant=auto reached {outcome}.")
+        else:
+            events.warn(
+                f"quant=auto cannot reach {describe(goal.least) or 'a whole model'}. "
+                f"It settled for {outcome}. {self._advice(final)}"
+            )
         return {
-            "goal": {**self._goal.least, **{f"max_{name}": most for name, most in self._budgets.items()}},
-            "met": self._goal.met_by(chosen.scores) and self._goal.met_by(final),
-            "held_out_samples": len(self._judging),
-            "held_out": chosen.scores,
+            "goal": {**goal.least, **{f"max_{name}": most for name, most in self._budgets.items()}},
+            "met": goal.met_by(final),
+            "held_out_samples": self._referee.samples,
+            "held_out": final,
             "final": final,
             **spent,
             "relative_cost": spent["bit_operations"] / (self._narrowest["bit_operations"] or 1),
-            "widened_layers": sum(chosen.mix[node] != floors[node] for node in floors),
+            "widened_layers": widened,
             "most_sensitive": {
-                name_of(node): {"sqnr_db": -10 * math.log10(noise[node])} for node in noisiest[:_SHOWN_NODES]
+                name_of(n): {"sqnr_db": -10 * math.log10(noise[n])} for n in noisiest[:_SHOWN_NODES]
             },
-            "tries": [{**trial.scores, **trial.spent} for trial in self._trials],
+            "tries": self._tries,
         }
 
-    def _announce(self, chosen: _Trial, final: Scores, report: dict[str, Any]) -> None:
-        names = list(self._goal.least) or ["sqnr_db"]
-        reached = describe({name: min(chosen.scores[name], final[name]) for name in names})
-        layers, share = report["widened_layers"], report["wide_macs"]
-        outcome = f"{reached}, with {layers} layers widened and {share:.0%} of the MACs on wide inputs"
-        if report["met"]:
-            events.note(f"quant=auto reached {outcome}.")
-            return
-        if self._choices.options and self._trials[0].mix != self._choices.widest:
+    def _advice(self, final: Scores) -> str:
+        ruined = "" if final["intact"] else "A part of the output is ruined. "
+        if self._budget_binds and not self._goal.met_by(
+            self._referee.scores(self._drafts.rough(self._choices.widest))
+        ):
+            self._budget_binds = False
+        if self._budget_binds:
             budgets = ", ".join(f"max_{name}={most:g}" for name, most in self._budgets.items())
-            advice = f"The budget ({budgets}) rules out wider types; a goal set by itself has none."
-        else:
-            advice = "No wider type is left: try more calibration data, a learned method, or FP32 layers."
-        events.warn(
-            f"quant=auto cannot reach {describe(self._goal.least)}. It settled for {outcome}. {advice}"
-        )
+            return f"{ruined}The widest types would reach it, but the budget ({budgets}) rules them out."
+        return f"{ruined}Wider types would not reach it: try more data, a learned method, or FP32 layers."

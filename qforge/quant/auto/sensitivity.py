@@ -16,15 +16,18 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from qforge.config.schema import QuantConfig
 from qforge.core import events
-from qforge.core.graph import Samples, name_of, shape_of
+from qforge.core.graph import Sample, Samples, name_of, shape_of
 from qforge.core.plan import Edge
 from qforge.engine.network import Hooks, Network, Tensors
 from qforge.quant.auto.choices import Choices, Widths
 from qforge.quant.auto.drafts import Drafts
 from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.similarity import Similarity
 
 _BYTES_PER_ELEMENT = 12  # an FP32 activation, and about two more that autograd keeps for it
+_LEAST_REPEATS, _SPREAD_SAMPLES = 2, 4
 _LEAST_PASSES = 8  # a constant's gradient is summed over the batch, so it gets one draw a pass
 
 
@@ -37,7 +40,7 @@ class Source(NamedTuple):
 
 
 Noise = dict[Source, float]
-"""Relative to the outputs' energy. A node's widest option is left out: nothing could be done about it."""
+"""Relative to the outputs' variance. A node's widest option is left out: nothing could be done about it."""
 
 
 def noise_of(node: ir.Node, widths: Widths, noise: Noise) -> float:
@@ -49,11 +52,12 @@ def measure_noise(
     choices: Choices,
     drafts: Drafts,
     samples: Samples,
-    energies: Mapping[str, float],
-    probes: int,
-    memory_bytes: float,
+    parts: list[str],
+    settings: QuantConfig,
 ) -> Noise:
-    """`energies` has the mean squared length of each float output."""
+    """`parts` are the tensors at which noise counts, each against its own variance."""
+    network = Network(network.model, network.device, with_cpu_part=True)  # where a detector's scores are made
+    probed = [name for name in parts if name in network.activations] or network.outputs
     sources = dict.fromkeys(
         Source(node, part, bits)
         for node, options in choices.options.items()
@@ -65,22 +69,38 @@ def measure_noise(
         bits: FakeQuantized(network, drafts.rough(_at_most(choices, bits)))
         for bits in sorted({source.bits for source in sources})
     }
-    repeats = math.ceil(probes / len(samples))
+    probes = settings.auto.probes
+    # A stream's steps are cheap, and its first ones are all alike.
+    count = len(samples) if settings.state_pairs else min(len(samples), math.ceil(probes / _LEAST_REPEATS))
+    repeats = math.ceil(probes / count)
     per_sample = sum(math.prod(shape_of(value)) for value in network.activations.values())
-    fitting = int(memory_bytes / (per_sample * _BYTES_PER_ELEMENT))
-    most = max(1, min(fitting, len(samples) * repeats // _LEAST_PASSES))
+    fitting = int(settings.memory_budget_gb * 1e9 / 2 / (per_sample * _BYTES_PER_ELEMENT))
+    most = max(1, min(fitting, count * repeats // _LEAST_PASSES))
 
     def measure() -> Noise:
         probing = _Probing(network, list(sources), rounders, choices.writers)
-        remaining = iter(samples)
-        with events.progress("Measuring sensitivity", len(samples)) as advance:
+        spread = islice(samples, 0, None, max(1, count // _SPREAD_SAMPLES))
+        energies = _energies(network, list(islice(spread, _SPREAD_SAMPLES)), [*probed, *choices.writers])
+        remaining = islice(samples, count)
+        with events.progress("Measuring sensitivity", count) as advance:
             while chunk := list(islice(remaining, min(most, network.batch_size))):
                 [batch] = network.batches(chunk)
-                probing.add(batch, energies, repeats)
+                probing.add(batch, probed, energies, repeats)
                 advance(len(chunk))
-        return {source: total / len(samples) for source, total in probing.totals.items()}
+        return {source: total / count for source, total in probing.totals.items()}
 
     return network.retrying(measure)
+
+
+@torch.no_grad()
+def _energies(network: Network, samples: list[Sample], names: list[str]) -> dict[str, float]:
+    """For each float tensor, its squared length about its mean, in one sample."""
+    similarities = {name: Similarity() for name in names}
+    for batch in network.batches(samples):
+        for name, y in network.forward(batch, keep=similarities).items():
+            if y.is_floating_point():
+                similarities[name].add(values := y.cpu().numpy(), values)
+    return {name: each.spread / len(samples) for name, each in similarities.items()}
 
 
 def _at_most(choices: Choices, bits: int) -> dict[ir.Node, Widths]:
@@ -127,13 +147,13 @@ class _Probing(Hooks):
         self.totals: Noise = dict.fromkeys(sources, 0.0)
 
     @torch.enable_grad()
-    def add(self, batch: Tensors, energies: Mapping[str, float], repeats: int) -> None:
-        outputs = {name: y for name, y in self._network.forward(batch, self).items() if energies.get(name)}
+    def add(self, batch: Tensors, probed: list[str], energies: Mapping[str, float], repeats: int) -> None:
+        outputs = self._network.forward(batch, self, [name for name, energy in energies.items() if energy])
         for name, node in self._writers.items():
             for source in self._sources[node, "output"] if name in outputs else ():
                 error = self._error(source, name, outputs[name].detach())
                 self.totals[source] += float(error.square().sum()) / energies[name]
-        reached = {name: y for name, y in outputs.items() if y.requires_grad}
+        reached = {name: y for name, y in outputs.items() if name in probed and y.requires_grad}
         for left in reversed(range(repeats if reached else 0)):
             probes = [  # drawn on the host, so that every device gets the same
                 (torch.randint(2, y.shape).to(y) * 2 - 1) / math.sqrt(energies[name])

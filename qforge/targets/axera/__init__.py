@@ -1,6 +1,5 @@
 """Axera's NPUs, which are reached through their compiler, Pulsar2."""
 
-from contextvars import Context
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -47,11 +46,7 @@ class AxeraTarget(Target):
 def _latency_ms(config: BuildConfig, hardware: Hardware, model: ir.Model, plan: QuantPlan) -> float:
     """What a build of this plan would report: the estimate for its smallest batch."""
     batch = min(config.compiler.static_batch_sizes, default=1)
-
-    def estimate() -> float:
-        with events.listening(events.Sink()):
-            program = batched(lower(model, plan), batch) if batch > 1 else lower(model, plan)
-            directives = read_settings(config.compiler, model).directives
-            return estimate_latency(schedule(program, hardware, directives), hardware)
-
-    return Context().run(estimate)  # out of the listeners' hearing: only the plan that is built should warn
+    with events.muted():
+        program = batched(lower(model, plan), batch) if batch > 1 else lower(model, plan)
+        directives = read_settings(config.compiler, model).directives
+        return estimate_latency(schedule(program, hardware, directives), hardware)

@@ -2,6 +2,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+from qforge.quant.auto.holdout import Holdout, split
+from qforge.quant.auto.knapsack import pick
 
 from qforge.config.schema import QuantConfig
 from qforge.core.plan import Edge, Grid, IntType, QuantPlan
@@ -9,8 +11,6 @@ from qforge.engine.network import Network
 from qforge.quant.auto.choices import Choices
 from qforge.quant.auto.costs import bit_operations, macs
 from qforge.quant.auto.drafts import Drafts
-from qforge.quant.auto.holdout import Holdout, split
-from qforge.quant.auto.knapsack import pick
 from qforge.quant.auto.sensitivity import measure_noise
 from qforge.quant.seeds import seeded
 from tests.graphs import CPU, GENERIC, calibrated, parse, random_samples

@@ -1,0 +1,105 @@
+"""Protection's part in a build: handing the decoding to the CPU, and accounting for all that it did."""
+
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from qforge.config.schema import BuildConfig, ModelType, QuantConfig
+from qforge.core import events
+from qforge.core.graph import move_to_cpu, name_of, npu_nodes, on_cpu
+from qforge.core.plan import QuantPlan
+from qforge.core.scheme import Scheme
+from qforge.lowering import why_unsupported
+from qforge.lowering.settings import batch_limit
+from qforge.quant.auto.search import Outcome
+from qforge.quant.placement import place_types, wanted_precision
+from qforge.quant.protection.decoding import float_decoding
+from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs
+from qforge.quant.weights import round_to_nearest, settle_bias
+from qforge.targets.generic.c import wants_c
+from qforge.targets.target import Target
+
+
+def with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
+    """A copy in which the CPU decodes, or `model` itself if its decoding is better left where it is."""
+    settings = config.quant
+    has_float = scheme.computes_in_half or (scheme.float_ops is None and not scheme.dictates_types)
+    must_stay_whole = (  # none of these reaches a part on the CPU
+        batch_limit(config.compiler) > 1
+        or wants_c(config)
+        or config.output_processors
+        or any(processor.src_extra_shapes for processor in config.input_processors)
+    )
+    if not settings.protect or settings.activation_bits < USUAL_BITS or has_float or must_stay_whole:
+        return model
+    if not (nodes := float_decoding(model.graph, settings.state_pairs)):
+        return model
+    with events.muted():  # the preflight says what there is to say about the user's entries
+        precision = wanted_precision(model.graph, settings, scheme)
+    if any(precision[node].pinned for node in nodes):
+        return model
+    moved, names = model.clone(), set(map(name_of, nodes))
+    move_to_cpu(moved.graph, {node for node in moved.graph if node.name in names})
+    return moved
+
+
+def account(
+    unprotected: ir.Model, model: ir.Model, outcome: Outcome, settings: QuantConfig, target: Target
+) -> dict[str, Any]:
+    """What was widened or moved and why, and the latency without it. Empty if nothing was."""
+    scheme = target.scheme
+    with events.muted():
+        unprotected = target.adapt(unprotected) if any(map(on_cpu, model.graph)) else model
+    given = {node.name for node in unprotected.graph if on_cpu(node)}
+    moved = [name_of(node) for node in model.graph if on_cpu(node) and node.name not in given]
+    changes = {("the CPU", DECODING): moved}
+    needs = structural_needs(model.graph, settings, scheme)
+    precision = wanted_precision(model.graph, settings, scheme) if needs else {}
+    for need in needs:
+        for node in need.nodes:
+            if "input" not in (wanted := precision[node]).pinned:
+                bits = (
+                    wanted.output.bits if need.form == "wide output" and wanted.output else wanted.input.bits
+                )
+                changes.setdefault(("float" if bits > 16 else f"{bits} bits", need.reason), []).append(
+                    name_of(node)
+                )
+    changes["FP16" if scheme.computes_in_half else "wider types", "what was measured to lose the most"] = (
+        outcome.widened
+    )
+    listed = [
+        {"form": form, "reason": reason, "nodes": nodes} for (form, reason), nodes in changes.items() if nodes
+    ]
+    if not (listed and scheme.latency_ms) or any(map(why_unsupported, npu_nodes(unprotected.graph))):
+        return {"changes": listed} if listed else {}
+    uniform = _uniform_plan(unprotected, outcome.plan, settings, scheme)
+    return {"changes": listed, "unprotected_latency_ms": scheme.latency_ms(unprotected, uniform)}
+
+
+def widths_are_the_users(config: BuildConfig) -> bool:
+    """Whether a broken model is what the user asked for, as for a baseline."""
+    settings, auto = config.quant, config.quant.auto
+    types = [
+        t for e in settings.layer_configs for t in (e.data_type, e.output_data_type, e.weight_data_type) if t
+    ]
+    return (
+        config.model_type != ModelType.ONNX
+        or not settings.protect
+        or (settings.weight_bits, settings.activation_bits) != (USUAL_BITS, USUAL_BITS)
+        or any(dtype != "FP32" for dtype in types)
+        or (settings.enable_auto and {auto.max_size_mb, auto.max_latency_ms, auto.max_wide_macs} != {None})
+    )
+
+
+def _uniform_plan(model: ir.Model, protected: QuantPlan, settings: QuantConfig, scheme: Scheme) -> QuantPlan:
+    """It has the types that `quant.protect=false` gives. Its scales are arbitrary, as they cost no time."""
+    annotation = place_types(model.graph, replace(settings, protect=False), scheme)
+    plan = annotation.plan
+    plan.groups = {name: replace(grid, scale=1 / grid.dtype.qmax) for name, grid in plan.groups.items()}
+    for node, dtype in annotation.weight_types.items():
+        layer = protected.weights.get(name_of(node))
+        if layer is None or layer.dtype != dtype:
+            layer = round_to_nearest(node, dtype, QuantPlan(), settings)
+        plan.weights[name_of(node)] = settle_bias(node, replace(layer, bias=0 * layer.bias), plan, settings)
+    return plan

@@ -1,0 +1,89 @@
+"""Finds the decoding after a model's last layers, such as a detector's boxes and scores."""
+
+import math
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from qforge.core.graph import constant_of, has_weights, npu_nodes, on_cpu, shape_of
+from qforge.core.op_traits import ACTIVATIONS, ARITHMETIC, BOUNDED, CLAMPS, PRODUCTS, SHARES_GRID
+from qforge.core.operands import data_inputs, is_float
+from qforge.quant.protection.meanings import origins
+
+
+def tail(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
+    """The NPU's nodes that come after a layer and lead to none, nor to the next step's state."""
+    nodes = npu_nodes(graph)
+    after, before = set(), set()
+    for node in nodes:
+        if any(_is_layer(earlier) or earlier in after for earlier in node.predecessors()):
+            after.add(node)
+    for node in reversed(nodes):
+        feeds_state = any(value.name in state_outputs for value in node.outputs)
+        fused = node.op_type in CLAMPS and any(map(_is_layer, node.predecessors()))
+        if _is_layer(node) or fused or feeds_state or not before.isdisjoint(node.successors()):
+            before.add(node)
+    return [node for node in nodes if node in after and node not in before]
+
+
+def float_decoding(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
+    """The part of the tail that no integer grid can hold: it joins unlike values, or picks rows by score."""
+    nodes = tail(graph, state_outputs)
+    return _connected(nodes, [node for node in nodes if _joins_unlike_values(node) or _picks_rows(node)])
+
+
+def wide_decoding(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
+    """The part that computes coordinates, from anchors or by Exp, or that ranks scores which may tie."""
+    nodes = tail(graph, state_outputs)
+    exacting = ("Exp", "TopK", "ArgMax", "ArgMin")
+    return _connected(nodes, [node for node in nodes if node.op_type in exacting or _applies_anchors(node)])
+
+
+def _connected(nodes: list[ir.Node], seeds: list[ir.Node]) -> list[ir.Node]:
+    """Those of `nodes` that are joined to a seed through others of them, in either direction."""
+    among, found = set(nodes), set()
+    while seeds:
+        if (node := seeds.pop()) in among and node not in found:
+            found.add(node)
+            seeds += [*node.predecessors(), *node.successors()]
+    return [node for node in nodes if node in found]
+
+
+def _is_layer(node: ir.Node) -> bool:
+    """Not the fixed Conv with which YOLOv8 takes the mean of a Softmax over distances."""
+    if has_weights(node) and shape_of(node.inputs[1])[0] == 1:
+        return {maker.op_type for maker in _makers(node.inputs[0])} != {"Softmax"}
+    return node.op_type in PRODUCTS
+
+
+def _makers(value: ir.Value | None) -> list[ir.Node]:
+    """The nodes that computed the tensor's values, which have only been moved since."""
+    assert value is not None
+    moved = origins([value], SHARES_GRID)
+    return [node for each in moved if (node := each.producer()) and node.op_type not in SHARES_GRID]
+
+
+def _joins_unlike_values(node: ir.Node) -> bool:
+    if node.op_type != "Concat" or not is_float(node.outputs[0]):
+        return False
+
+    def kind(maker: ir.Node) -> object:
+        if maker.op_type in BOUNDED:
+            return "probabilities"
+        return "features" if _is_layer(maker) or maker.op_type in ACTIVATIONS else maker
+
+    return len(set(map(kind, _makers(node.outputs[0])))) > 1
+
+
+def _picks_rows(node: ir.Node) -> bool:
+    if node.op_type == "TopK":
+        return bool(node.outputs[1].uses())
+    return any(on_cpu(reader) and reader.op_type == "NonMaxSuppression" for reader in node.successors())
+
+
+def _applies_anchors(node: ir.Node) -> bool:
+    """Whether it combines each place with a constant of its own, and not only each channel."""
+    constants = [data for value in data_inputs(node).values() if (data := constant_of(value)) is not None]
+    return node.op_type in ARITHMETIC and any(
+        math.prod(data.shape) > max(data.shape, default=1) for data in constants
+    )
