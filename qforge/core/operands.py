@@ -1,8 +1,10 @@
 """Which of a node's inputs carry data, and who reads its outputs."""
 
+from typing import Any
+
 import onnx_ir as ir
 
-from qforge.core.graph import has_weights
+from qforge.core.graph import constant_of, has_weights, input_at
 from qforge.core.op_traits import ONLY_FIRST_INPUT_IS_DATA, PRODUCTS
 
 
@@ -26,3 +28,9 @@ def multiplies_activations(node: ir.Node) -> bool:
 def sole_reader(value: ir.Value) -> ir.Node | None:
     uses = list(value.uses())
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None
+
+
+def constant_at(node: ir.Node, index: int, default: Any = None) -> Any:
+    """A constant input as nested lists, or `default` if it is left out or empty."""
+    data = constant_of(input_at(node, index))
+    return default if data is None or not data.size else data.tolist()

@@ -23,10 +23,6 @@ def make_plain(model: ir.Model) -> None:
             edit.at(node).replace(_inline(node, edit, model.functions[node.op_identifier()]))
     for node in model.graph:
         node.attributes.update({a.name: a for a in omitted_attributes(node)})
-        # Exporters leave stack traces here, with the paths of the user's machine.
-        node.doc_string = None
-        for key in [key for key in node.metadata_props if not key.startswith("qforge.")]:
-            del node.metadata_props[key]
     for identifier in [key for key in model.functions if key[0] == FUSED_DOMAIN]:
         del model.functions[identifier]
     model.opset_imports.pop(FUSED_DOMAIN, None)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import FUSED_DOMAIN, attribute, constant_of, input_at, name_of, shape_of
+from qforge.core.graph import FUSED_DOMAIN, attribute, input_at, name_of, shape_of
 from qforge.core.limits import Limit
+from qforge.core.operands import constant_at
 from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.lowering.fixed_point import Result, in_half, real
 from qforge.lowering.primitives import Shape, Value
@@ -27,12 +28,6 @@ class Method(StrEnum):
     TABLE = "table"
     MOVEMENT = "data movement"
     FLOAT = "float island"
-
-
-def constant_at(node: ir.Node, index: int, default: Any = None) -> Any:
-    """An input that the rule has declared constant, as nested lists."""
-    data = constant_of(input_at(node, index))
-    return default if data is None or not data.size else data.tolist()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Pools over windows and over whole feature maps."""
 
 import math
-from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -11,51 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qforge.core.graph import attribute
+from qforge.core.pooling import Windows, divisors, windows_of
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
-from qforge.engine.ops.static import Table, explicit_pads, per_axis, static_shape
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Where a pool's windows lie along one axis."""
-
-    size: int
-    kernel: int
-    stride: int
-    dilation: int
-    begin: int
-    end: int
-    ceil_mode: bool
-
-    @property
-    def span(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
-
-    @property
-    def count(self) -> int:
-        travel = self.begin + self.size + self.end - self.span
-        if not self.ceil_mode:
-            return travel // self.stride + 1
-        steps = math.ceil(travel / self.stride)
-        starts_past_the_data = steps * self.stride >= self.begin + self.size
-        return steps if starts_past_the_data else steps + 1
-
-    @property
-    def overhang(self) -> int:
-        """How far the last window reaches past the data; negative if it stops short."""
-        return (self.count - 1) * self.stride + self.span - self.begin - self.size
-
-    @property
-    def torch_can_pad(self) -> bool:
-        return self.begin == self.end <= self.kernel // 2 and self.size >= self.span
-
-    def cells(self, with_padding: bool) -> np.ndarray:
-        """The cells in each window. Those that ceil_mode adds beyond the padding never count."""
-        starts = np.arange(self.count) * self.stride - self.begin
-        positions = starts[:, None] + np.arange(self.kernel) * self.dilation
-        low, high = (-self.begin, self.size + self.end) if with_padding else (0, self.size)
-        return ((low <= positions) & (positions < high)).sum(axis=1)
+from qforge.engine.ops.static import Table, explicit_pads, static_shape
 
 
 @register_op("MaxPool")
@@ -66,7 +23,7 @@ def max_pool(node: ir.Node) -> Kernel:
     pool = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[len(axes) - 1]
     kernel, strides, dilations = zip(*((a.kernel, a.stride, a.dilation) for a in axes), strict=True)
     begins, ceil_mode = [a.begin for a in axes], axes[0].ceil_mode
-    pads = None if all(a.torch_can_pad for a in axes) else _pads_that_fit(axes)
+    pads = None if all(map(_torch_can_pad, axes)) else _pads_that_fit(axes)
 
     def pooled(x: Tensor) -> Tensor:
         if not x.is_floating_point():  # CUDA cannot pool integers, and ONNX allows only 8-bit ones here
@@ -83,15 +40,14 @@ def average_pool(node: ir.Node) -> Kernel:
     axes = _windows(node)
     with_padding = bool(attribute(node, "count_include_pad", 0))
 
-    if all(a.torch_can_pad and a.dilation == 1 for a in axes):
+    if all(_torch_can_pad(a) and a.dilation == 1 for a in axes):
         pool = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[len(axes) - 1]
         kernel, strides, begins = zip(*((a.kernel, a.stride, a.begin) for a in axes), strict=True)
         ceil_mode = axes[0].ceil_mode
         return lambda x: pool(x, kernel, strides, begins, ceil_mode, with_padding)
 
-    cells = reduce(np.multiply.outer, [a.cells(with_padding) for a in axes])
-    divisors = Table(np.maximum(cells, 1).astype(np.float64))
-    return lambda x: _window_sums(x, axes) / divisors.beside(x)
+    cells = Table(divisors(node).astype(np.float64))
+    return lambda x: _window_sums(x, axes) / cells.beside(x)
 
 
 @register_op("LpPool")
@@ -115,21 +71,15 @@ def _spatial_axes(x: Tensor) -> tuple[int, ...]:
 
 
 def _windows(node: ir.Node) -> list[Windows]:
-    sizes = static_shape(node.inputs[0])[2:]
-    rank = len(sizes)
+    rank = len(static_shape(node.inputs[0])) - 2
     if not 1 <= rank <= 3:
         raise Unsupported(f"it has {rank} spatial axes, and kernels exist for 1 to 3")
-    return list(
-        map(
-            Windows,
-            sizes,
-            attribute(node, "kernel_shape"),
-            per_axis(node, "strides", 1, rank),
-            per_axis(node, "dilations", 1, rank),
-            *explicit_pads(node, rank),
-            [bool(attribute(node, "ceil_mode", 0))] * rank,
-        )
-    )
+    explicit_pads(node, rank)  # refuses auto_pad
+    return windows_of(node)
+
+
+def _torch_can_pad(a: Windows) -> bool:
+    return a.begin == a.end <= a.kernel // 2 and a.size >= a.span
 
 
 def _pads_that_fit(axes: list[Windows]) -> tuple[list[int], list[int]]:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from qforge.core.graph import name_of
+from qforge.core.pooling import divisors
 from qforge.lowering.fixed_point import Accumulator, Result, Term, peak_of, real
 from qforge.lowering.primitives import (
     Value,
@@ -141,26 +141,12 @@ def max_pool(site: Site) -> Result:
 @rule("AveragePool", Method.INTEGER)
 def average_pool(site: Site) -> Result:
     x = site[0]
-    counts = _window_counts(site, x.shape[2:])
+    counts = divisors(site.node)
+    if counts.min() == counts.max():
+        counts = np.asarray(counts.max())
     if x.grid is None:
         return _pool(site, "add", x, 0, x.dtype) / counts
     taps, zero = math.prod(site.attribute("kernel_shape")), int(x.grid.zero_point)
     total = _pool(site, "add", x, zero, integer_type(taps << x.grid.dtype.bits))
     term = Term(total, float(x.grid.scale), taps * peak_of(x), taps * zero)
     return Accumulator([term], divisor=constant(counts), divisor_peak=taps)
-
-
-def _window_counts(site: Site, sizes: Sequence[int]) -> np.ndarray:
-    """How many cells each window averages. Those that ceil_mode adds beyond the padding never count."""
-    geometry, rank = _geometry(site), len(sizes)
-    pads = site.attribute("pads", [0] * 2 * rank)
-    counts = []
-    for axis, (size, taps) in enumerate(zip(sizes, site.attribute("kernel_shape"), strict=True)):
-        starts = np.arange(site.shape[2 + axis]) * geometry["strides"][axis] - pads[axis]
-        cells = starts[:, None] + np.arange(taps) * geometry["dilations"][axis]
-        low, end = (
-            (-pads[axis], size + pads[rank + axis]) if site.attribute("count_include_pad") else (0, size)
-        )
-        counts.append(((low <= cells) & (cells < end)).sum(axis=1))
-    table = np.maximum(reduce(np.multiply.outer, counts), 1)
-    return np.asarray(table.max()) if table.min() == table.max() else table

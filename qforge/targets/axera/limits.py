@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.limits import Limit
+from qforge.core.resizing import only_repeats
 from qforge.targets.axera.chips import CHIPS, Chip
 from qforge.targets.limits import longest_axis
 
@@ -63,9 +64,8 @@ def _known_rounding(node: ir.Node) -> bool:
     rounding = attribute(node, "nearest_mode")
     if attribute(node, "mode", "nearest") != "nearest" or rounding == "round_prefer_ceil":
         return True
-    sizes = zip(shape_of(node.inputs[0]), shape_of(node.outputs[0]), strict=True)
     is_pytorchs = (rounding, attribute(node, "coordinate_transformation_mode")) == ("floor", "asymmetric")
-    return is_pytorchs and all(before and after % before == 0 for before, after in sizes)
+    return is_pytorchs and only_repeats(node)
 
 
 def _no_unit_factor_at_output(node: ir.Node) -> bool:

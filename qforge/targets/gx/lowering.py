@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from qforge.core.editing import is_read
 from qforge.core.graph import name_of, npu_nodes, npu_outputs, on_cpu, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.targets.gx import arithmetic, movement, windows
@@ -78,17 +79,13 @@ def freeze(
 def _translate(to: Translation, node: ir.Node) -> list[Held]:
     if node.op_type not in RULES:
         raise LimitBroken("listed-op")
-    if any(value.dtype != ir.DataType.FLOAT for value in node.outputs if _is_read(value)):
+    if any(value.dtype != ir.DataType.FLOAT for value in node.outputs if is_read(value)):
         raise LimitBroken("float-data")
     result = RULES[node.op_type](to, node)
     results = result if isinstance(result, list) else [result]
-    if any(map(_is_read, node.outputs[len(results) :])):
+    if any(map(is_read, node.outputs[len(results) :])):
         raise LimitBroken("listed-op", "only its first output can be computed")
     return results
-
-
-def _is_read(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
 
 
 def _is_image(start: ir.Value) -> bool:

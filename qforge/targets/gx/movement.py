@@ -5,14 +5,9 @@ import onnx_ir as ir
 
 from qforge.core.graph import attribute, shape_of
 from qforge.core.op_traits import RESHAPES
+from qforge.core.resizing import only_repeats
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.translation import Held, Translate, Translation, plain, required
-
-# The ways of rounding, for each way of placing the samples, in which a whole factor repeats each value.
-_REPEATING = {
-    "asymmetric": ("floor",),
-    **dict.fromkeys(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
-}
 
 
 def _reshape(to: Translation, node: ir.Node) -> Held:
@@ -85,13 +80,7 @@ def _expand(to: Translation, node: ir.Node) -> Held:
 def _resize(to: Translation, node: ir.Node) -> Held:
     x, order = to.as_held(node.inputs[0])
     wanted = [shape_of(node.outputs[0])[axis] for axis in order]
-    roundings = _REPEATING.get(attribute(node, "coordinate_transformation_mode", "half_pixel"), ())
-    if (
-        attribute(node, "mode", "nearest") != "nearest"
-        or attribute(node, "nearest_mode", "round_prefer_floor") not in roundings
-        or np.any(np.mod(wanted, x.shape))
-        or np.any(required(node, 2, []) % 1)
-    ):
+    if not only_repeats(node):
         raise LimitBroken("resize")
     for axis, size in enumerate(wanted):
         shape = x.shape

@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from qforge.core.editing import Editor, operand
 from qforge.core.graph import attribute, constant_of, shape_of
+from qforge.core.resizing import is_plain_nearest, nearest, resized_axes
 from qforge.core.rewriting import Rewrite
-from qforge.lowering import why_unsupported
-from qforge.lowering.ops.resize import nearest_indices
 
 
 def _tile(node: ir.Node, edit: Editor) -> ir.Value:
@@ -53,12 +52,11 @@ def _depth_to_space(node: ir.Node, edit: Editor) -> ir.Value | None:
 
 def _resize(node: ir.Node, edit: Editor) -> ir.Value | None:
     """The nearest values, picked one axis at a time."""
-    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    if attribute(node, "mode", "nearest") != "nearest" or crops or why_unsupported(node):
+    if not is_plain_nearest(node):
         return None
     x = operand(node)
-    for axis, indices in nearest_indices(node).items():
-        x = edit.op("Gather", x, indices, axis=axis)
+    for axis in resized_axes(node):
+        x = edit.op("Gather", x, nearest(node, axis), axis=axis.index)
     return x
 
 

@@ -1,12 +1,11 @@
 """Pooling and transposed convolution."""
 
-from functools import reduce
-
 import numpy as np
 import onnx_ir as ir
 
 from qforge.core.editing import Editor, operand
-from qforge.core.graph import attribute, constant_of, shape_of
+from qforge.core.graph import attribute, constant_of
+from qforge.core.pooling import divisors
 from qforge.core.rewriting import Rewrite
 
 
@@ -14,17 +13,7 @@ def _average_pool(node: ir.Node, edit: Editor) -> ir.Value | None:
     """Counts the padding in, then corrects each border window's divisor."""
     if attribute(node, "count_include_pad"):
         return None
-    sizes, kernel = shape_of(operand(node))[2:], attribute(node, "kernel_shape")
-    rank = len(sizes)
-    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    pads = attribute(node, "pads", [0] * 2 * rank)
-    ratios = []
-    for axis, count in enumerate(shape_of(node.outputs[0])[2:]):
-        cells = np.arange(count)[:, None] * strides[axis] + np.arange(kernel[axis]) * dilations[axis]
-        cells -= pads[axis]
-        with_padding = (cells < sizes[axis] + pads[rank + axis]).sum(1)
-        ratios.append(with_padding / np.maximum(((cells >= 0) & (cells < sizes[axis])).sum(1), 1))
-    correction = reduce(np.multiply.outer, ratios).astype(np.float32)[None, None]
+    correction = (divisors(node, with_padding=True) / divisors(node)).astype(np.float32)[None, None]
     pooled = edit.like(operand(node), count_include_pad=1)
     return pooled if (correction == 1).all() else edit.op("Mul", pooled, correction)
 
