@@ -90,7 +90,11 @@ class Archive(ABC):
 
     def text(self, name: str) -> str:
         (content,) = self.read([name])
-        return text_of(content, self.path if self.path.name == posixpath.basename(name) else self.path / name)
+        return text_of(content, self.path_of(name))
+
+    def path_of(self, name: str) -> Path:
+        """For messages: a member of a tar or zip file is not there on disk."""
+        return self.path / name
 
     def describe(self, name: str) -> str:
         return f"{name} in {self.path}"
@@ -119,17 +123,20 @@ class Files(Archive):
 
     def __init__(self, path: Path, files: Mapping[str, Path]) -> None:
         super().__init__(path)
-        self._files = files
+        self.files = files
         for name, file in files.items():
             self._list(name, file.stat().st_size if file.exists() else 0)
 
+    def path_of(self, name: str) -> Path:
+        return self.files[name]
+
     def describe(self, name: str) -> str:
-        return super().describe(name) if self.path.is_dir() else str(self._files[name])
+        return super().describe(name) if self.path.is_dir() else str(self.files[name])
 
     def read(self, names: Sequence[str]) -> Iterator[bytes]:
         for name in names:
             with self._reading(name):
-                data = self._files[name].read_bytes()
+                data = self.files[name].read_bytes()
             yield data
 
 

@@ -54,7 +54,7 @@ def gets_images(config: BuildConfig, inputs: Sequence[TensorSpec], name: str) ->
         return False
 
     def formats() -> dict[str, DataFormat]:
-        archive = open_dataset(places[name])
+        archive = open_dataset(places[name], CALIBRATION_SPLITS)
         requests = [
             Request(spec, archive, config.calibration.format or stated_format(entries[spec.name]))
             for spec in fed_inputs(config, inputs)
@@ -98,7 +98,7 @@ def _sources_and_choice(config: BuildConfig, inputs: Sequence[TensorSpec]) -> tu
     if len(limits) > 1:
         events.warn(f"The inputs have different values of calibration_size; using the smallest, {limit}.")
 
-    open_once = cache(open_dataset)
+    open_once = cache(lambda location: open_dataset(location, CALIBRATION_SPLITS))
     requests = [
         Request(spec, open_once(entry.calibration_dataset), config.calibration.format or stated_format(entry))
         for spec, entry in zip(fed, entries, strict=True)

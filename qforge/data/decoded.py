@@ -5,6 +5,7 @@ import numpy as np
 from qforge import reuse
 from qforge.core.graph import Sample
 from qforge.data.arrays import Shape
+from qforge.data.fitting import Geometry
 from qforge.data.images import ImageDecoder, peak_of_16_bits
 
 _HELD_BYTES = 64 << 20
@@ -30,6 +31,9 @@ class DecodedOnce:
             return self.images.check(name, data)
         self._pixels(name, data)
         return {self.images.spec.name: self.images.spec.shape[-3:]}
+
+    def geometry(self, name: str, data: bytes) -> Geometry:
+        return self.images.geometry(data)
 
     def _pixels(self, name: str, data: bytes) -> np.ndarray:
         if name in self._held:

@@ -1,26 +1,32 @@
 """The held-out samples of `eval.dataset`, prepared as the calibration samples are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
+from qforge.data.archive import Archive
 from qforge.data.datasets import open_dataset
-from qforge.data.labels import Labels, find_labels
+from qforge.data.decoded import DecodedOnce
+from qforge.data.labels import find_labels
 from qforge.data.members import EVALUATION_SPLITS, fed_inputs, first_folders, size_limit
+from qforge.data.objects.reading import find_annotations, ground_truth
 from qforge.data.pairing import InputNames
 from qforge.data.samples import SampleSet
 from qforge.data.sources import Request, find_members, open_sources, refuse_unused_bits, stated_format
 from qforge.data.subsets import spread
+
+T = TypeVar("T")
 
 
 def open_evaluation(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet | None:
     if not config.eval.dataset:
         return None
     fed, streaming = fed_inputs(config, inputs), bool(config.quant.state_pairs)
-    archive = open_dataset(config.eval.dataset)
+    archive = open_dataset(config.eval.dataset, EVALUATION_SPLITS)
     requests = [
         Request(
             spec, archive, config.calibration.format or stated_format(input_config(config, spec.name)), True
@@ -32,25 +38,49 @@ def open_evaluation(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sample
     if len(sources) > 1:  # s0/a.npy is the sample s0, and is not of a class s0
         input_names = InputNames([spec.name for spec in fed])
         names = [input_names.split(name)[1] + ".npz" for name in names]
-    try:
-        labels = find_labels(archive, names, config.eval.class_names)
-        places = _chosen(config, names, labels)
-        classes = labels.of([names[place] for place in places]) if labels else None
-    except UserError as error:
-        if config.eval.task in ("auto", "classification"):
-            raise
-        events.warn(f"Going on without class labels. {error}")
-        places, classes = _chosen(config, names, None), None
-    samples = SampleSet([source.at(places) for source in sources], fed, streaming=streaming, labels=classes)
+    photos = next((source.members for source in sources if isinstance(source.decoder, DecodedOnce)), ())
+    annotations = None
+    if photos and config.eval.task != "classification":
+        annotations = _needed_by(
+            config, "detection", lambda: find_annotations(archive, photos, config.eval.class_names)
+        )
+    listed = [place for place, name in enumerate(photos) if annotations and name in annotations.by_member]
+    places, labels = _chosen(config, names, listed), None
+    if not annotations:
+        labelled = _needed_by(config, "classification", lambda: _labelled(config, archive, names))
+        places, labels = labelled or (places, None)
+    samples = SampleSet([source.at(places) for source in sources], fed, streaming=streaming, labels=labels)
     refuse_unused_bits(samples)
+    if annotations and (geometries := samples.geometries()):
+        members = [photos[place] for place in places]
+        return samples.with_truth(ground_truth(annotations, members, geometries))
     return samples
 
 
-def _chosen(config: BuildConfig, names: list[str], labels: Labels | None) -> list[int]:
+def _needed_by(config: BuildConfig, task: str, read: Callable[[], T]) -> T | None:
+    """Bad labels stop only a build whose task may need them."""
+    try:
+        return read()
+    except UserError as error:
+        if config.eval.task in ("auto", task):
+            raise
+        events.warn(f"Going on without these labels. {error}")
+        return None
+
+
+def _labelled(config: BuildConfig, archive: Archive, names: list[str]) -> tuple[list[int], list[int]] | None:
+    labels = find_labels(archive, names, config.eval.class_names)
+    if labels is None:
+        return None
+    listed = [place for place, name in enumerate(names) if labels.selects and name in labels.by_member]
+    places = _chosen(config, names, listed)
+    return places, labels.of([names[place] for place in places])
+
+
+def _chosen(config: BuildConfig, names: list[str], listed: list[int]) -> list[int]:
+    """Among the `listed` places, if there are any."""
     limit = size_limit(config.eval.size, "eval.size")
-    places = list(range(len(names)))
-    if labels and labels.selects:
-        places = [place for place in places if names[place] in labels.by_member]
+    places = listed or list(range(len(names)))
     if limit is None or config.quant.state_pairs or not config.calibration.spread:
         return places[:limit]
     return [places[index] for index in spread(first_folders([names[place] for place in places]), limit)]

@@ -49,6 +49,8 @@ class ImageDecoder:
     def geometry(self, data: bytes) -> Geometry:
         height, width, _ = self._shape
         with _opened(data) as image:
+            if image.format == "TIFF":  # Pillow turns these itself, as it loads them
+                image.load()
             on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
             return self.fit.geometry(
                 (image.height, image.width) if on_its_side else image.size, width, height

@@ -12,6 +12,7 @@ from qforge.core.errors import UserError
 from qforge.data.archive import Archive
 from qforge.data.arrays import read_array
 from qforge.data.companions import SAMPLE_WORDS
+from qforge.data.data_yaml import YAML_SUFFIXES
 from qforge.data.datasets import LIST_SUFFIXES
 from qforge.data.label_table import read_label_table
 from qforge.data.members import first_folders, split_of
@@ -41,6 +42,8 @@ class Labels:
 
 
 def find_labels(archive: Archive, members: Sequence[str], class_names: Sequence[str] = ()) -> Labels | None:
+    if archive.path.suffix.lower() in (*YAML_SUFFIXES, ".json"):
+        return None
     if _ROW_OF_A_STACK.fullmatch(members[0]) and (labels := _in_order(archive, members)):
         return labels
     for file in _label_files(archive):

@@ -16,7 +16,9 @@ from qforge.core.graph import Sample, TensorSpec
 from qforge.data.archive import Archive
 from qforge.data.arrays import Shape
 from qforge.data.decoded import DecodedOnce
+from qforge.data.fitting import Geometry
 from qforge.data.images import ImageDecoder
+from qforge.data.objects.truth import GroundTruth
 from qforge.reuse.fingerprint import fingerprint
 
 T = TypeVar("T")
@@ -97,6 +99,8 @@ class SampleSet:
     ) -> None:
         self.names = list(sources[0].members)
         self.labels = labels
+        self.truth: GroundTruth | None = None
+        """The labelled objects in each member, if it is a photo of a detection dataset."""
         self.sources = sources
         self._inputs = {spec.name: spec for spec in inputs}
         self._extents = self._check_members(streaming)
@@ -122,6 +126,19 @@ class SampleSet:
             source.decoder.images for source in self.sources if isinstance(source.decoder, DecodedOnce)
         ]
         return next((decoder for decoder in decoders if decoder.spec.name == name), None)
+
+    def geometries(self) -> list[Geometry] | None:
+        """Where each member's photo lies in the first input that gets images; None if none does."""
+        for source in self.sources:
+            if isinstance(source.decoder, DecodedOnce):
+                return list(source.each(source.decoder.geometry))
+        return None
+
+    def with_truth(self, truth: GroundTruth) -> "SampleSet":
+        labelled = copy.copy(self)
+        labelled.truth = truth
+        labelled._drop_partial_batch()
+        return labelled
 
     def __len__(self) -> int:
         if self.members_per_sample > 1:
@@ -153,11 +170,12 @@ class SampleSet:
     def _keep(self, places: Sequence[int]) -> None:
         self.names = [self.names[place] for place in places]
         self.labels = self.labels and [self.labels[place] for place in places]
+        self.truth = self.truth and self.truth.at(places)
         self._extents = [self._extents[place] for place in places]
         self.sources = [source.at(places) for source in self.sources]
 
     def _drop_partial_batch(self) -> None:
-        if self.labels is None:
+        if self.labels is None and self.truth is None:
             return
         count, size = len(self.names), self.members_per_sample
         kept = count - count % size
