@@ -12,7 +12,7 @@ from qforge.core import events
 _OF_THE_MODEL = ("mean", "std", "tensor_format", "tensor_layout")
 """These say what the network expects. A processor's other fields say what it is fed, and go together."""
 _OF_THE_IMAGES = ("calibration_mean", "calibration_std")
-_NOT_SHARED = ("dataset", "size", "shuffle", "format", "mean", "std", "color")
+_NOT_SHARED = ("dataset", "size", "spread", "shuffle", "format", "mean", "std", "color")
 """In `calibration`: what chooses samples, and what is inherited input by input."""
 
 

@@ -1,10 +1,8 @@
 """The calibration samples that `quant.input_configs` describes."""
 
 import posixpath
-from collections.abc import Callable, Sequence
-from contextvars import Context
+from collections.abc import Sequence
 from functools import cache
-from typing import TypeVar
 
 from qforge.config.inputs import input_config
 from qforge.config.schema import DEFAULT, BuildConfig, DataFormat, InputQuantConfig
@@ -19,8 +17,6 @@ from qforge.data.samples import SampleSet, Source
 from qforge.data.sources import Request, find_members, open_sources, refuse_unused_bits, stated_format
 from qforge.data.subsets import draw, spread
 
-T = TypeVar("T")
-
 
 def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet:
     sources, taken = _sources_and_choice(config, inputs)
@@ -34,7 +30,8 @@ def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sampl
 def open_spare(config: BuildConfig, inputs: Sequence[TensorSpec], most: int) -> SampleSet | None:
     """Up to `most` members of the calibration data that `open_calibration` leaves, if it leaves any."""
 
-    sources, taken = _quietly(lambda: _sources_and_choice(config, inputs))
+    with events.muted():  # `open_calibration` has said all that there is to say
+        sources, taken = _sources_and_choice(config, inputs)
     names = sources[0].members
     left = sorted(set(range(len(names))) - set(taken))
     if config.quant.state_pairs:
@@ -52,33 +49,18 @@ def gets_images(config: BuildConfig, inputs: Sequence[TensorSpec], name: str) ->
     }
     if not places[name]:
         return False
-
-    def formats() -> dict[str, DataFormat]:
-        archive = open_dataset(places[name], CALIBRATION_SPLITS)
-        requests = [
-            Request(spec, archive, config.calibration.format or stated_format(entries[spec.name]))
-            for spec in fed_inputs(config, inputs)
-            if places[spec.name] == places[name]
-        ]
-        return {
-            each.spec.name: each.data_format for each in find_members(config, requests, CALIBRATION_SPLITS)
-        }
-
     try:
-        return _quietly(formats).get(name) is DataFormat.Image
+        with events.muted():
+            archive = open_dataset(places[name], CALIBRATION_SPLITS)
+            requests = [
+                Request(spec, archive, config.calibration.format or stated_format(entries[spec.name]))
+                for spec in fed_inputs(config, inputs)
+                if places[spec.name] == places[name]
+            ]
+            found = find_members(config, requests, CALIBRATION_SPLITS)
     except UserError:  # it is raised again if the data is needed
         return False
-
-
-def _quietly(work: Callable[[], T]) -> T:
-    """For a second look at the data: `open_calibration` says all that there is to say about it."""
-    with_no_listeners = Context()
-
-    def unheard() -> T:
-        with events.listening(events.Sink()):
-            return work()
-
-    return with_no_listeners.run(unheard)
+    return any(each.spec.name == name and each.data_format is DataFormat.Image for each in found)
 
 
 def _samples_at(

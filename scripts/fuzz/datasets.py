@@ -23,6 +23,7 @@ from qforge.data.arrays import ArrayDecoder
 from qforge.data.fitting import Fit
 from qforge.data.images import ImageDecoder
 from qforge.data.labels import find_labels
+from qforge.data.objects.reading import find_annotations
 from qforge.frontend.processors import replace_constants
 from scripts.fuzz.mutations import NUMBERS, WORDS, as_bytes, change_bytes, change_text
 from scripts.fuzz.trial import Read, Subject
@@ -30,6 +31,23 @@ from scripts.fuzz.trial import Read, Subject
 _ARRAY = np.arange(6, dtype=np.float32).reshape(2, 3)
 _LABELS = "file,label\ncat/1.npy 0\n./dog/2.npy;1 # a note\n猫.npy\t2.0\n"
 _SAMPLES = ["cat/1.npy", "dog/2.npy", "猫.npy"]
+_BOX_LABELS = [
+    {
+        "labels/a.txt": "0 0.5 0.5 0.2 0.2\n1 0.1 0.1 0.9 0.1 0.5 0.9\n",
+        "data.yaml": "names: {0: cat, 1: dog}\n",
+    },
+    {"labels/a.txt": "0 0.5 0.5 0.2 0.2 0.5 0.5 2\n", "data.yaml": "names: [cat]\nkpt_shape: [1, 3]\n"},
+    {
+        "a.json": '{"images": [{"id": 1, "file_name": "a.png", "width": 4, "height": 2}], '
+        '"categories": [{"id": 3, "name": "cat"}], "annotations": [{"image_id": 1, "category_id": 3, '
+        '"bbox": [0, 0, 1, 1], "iscrowd": 0, "area": 1, '
+        '"segmentation": [[0, 0, 1, 1]], "keypoints": [1, 1, 2]}]}'
+    },
+    {
+        "a.xml": "<annotation><size><width>4</width><height>2</height></size><object><name>cat</name><bndbox>"
+        "<xmin>0</xmin><ymin>0</ymin><xmax>1</xmax><ymax>1</ymax></bndbox></object></annotation>"
+    },
+]
 _PAX_KEYS = ["path", "linkpath", "size", "mtime", "hdrcharset", "GNU.sparse.size", "GNU.sparse.map"]
 _COMPRESSIONS = [*[zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED] * 4, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 
@@ -112,6 +130,16 @@ def _reading_archive(path: Path, content: bytes) -> Read:
     return read
 
 
+def _boxes(random: Random, folder: Path) -> Read:
+    files = random.choice(_BOX_LABELS)
+    changed = random.choice(list(files))
+    members = {
+        name: as_bytes(change_text(text, random) if name == changed else text) for name, text in files.items()
+    }
+    (path := folder / "a.zip").write_bytes(zipped(members))
+    return lambda: find_annotations(open_archive(str(path)), ["images/a.png"], ["dog", "cat"])
+
+
 def _damaged_npy(random: Random) -> bytes:
     shape = random.choice([(2, 3), (2, 3), (0, 3), ()])
     descr = random.choice(["<f4", "<f4", ">i2", "|b1", "<f16", "|O", [("a", "<f4", (2,))]])
@@ -184,6 +212,7 @@ SUBJECTS: dict[str, Subject] = {
     "tar": _tar,
     "zip": _zip,
     "labels": _labels,
+    "boxes": _boxes,
     "npy": _npy,
     "npz": _npz,
     "pickle": _pickle,
