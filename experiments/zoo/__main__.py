@@ -13,9 +13,9 @@ from experiments.zoo.models import fetch
 from experiments.zoo.subject import Subject
 from experiments.zoo.table import Results, tables
 from experiments.zoo.tasks import TASKS
-from experiments.zoo.trial import PEER, run_trial
+from experiments.zoo.trial import OVERRIDES, PEER, run_trial
 
-_METHODS = ("auto", "minmax", PEER)
+_METHODS = (*OVERRIDES, PEER)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,7 +43,7 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def main() -> int:
-    """Adds to the results of earlier runs. Exits with 3 if a build failed or `quant=auto` fell short."""
+    """Adds to the results of earlier runs. Exits with 3 if a build failed or the default fell short."""
     arguments = parse_arguments()
     output, split = arguments.output.resolve(), arguments.split
     output.mkdir(parents=True, exist_ok=True)
@@ -53,8 +53,10 @@ def main() -> int:
     faults = []
     for name in arguments.only:
         task = TASKS[name]
-        methods = [method for method in arguments.methods if task.measure or method == "minmax"]
-        for method, target in [(m, t) for m in methods for t in task.targets if m == "auto" or t == "ax650"]:
+        methods = [method for method in arguments.methods if task.measure or method == "default"]
+        for method, target in [
+            (m, t) for m in methods for t in task.targets if m == "default" or t == "ax650"
+        ]:
             try:
                 model = in_new_process(fetch, name, arguments.models or output / "models")
                 subject = Subject(model, task, output / name, images)
@@ -62,7 +64,7 @@ def main() -> int:
             except Exception as error:  # one failure must not cost the other models' results
                 trial = {"error": f"{type(error).__name__}: {error}"}
                 faults.append(f"{name}, {method}: {trial['error']}")
-            if method == "auto" and task.measure and trial.get("score", 1) < task.measure.required:
+            if method == "default" and task.measure and trial.get("score", 1) < task.measure.required:
                 faults.append(f"{name}, {target}: {task.measure.title} is only {trial['score']:.4f}")
             results.setdefault(name, {})[f"{method}-{target}"] = trial
             saved.write_text(json.dumps(results, indent=1) + "\n")

@@ -9,24 +9,25 @@ Results = dict[str, dict[str, dict[str, Any]]]
 
 
 def tables(results: Results) -> str:
-    scores = [["Model", "Measure", "Needed", "`quant=auto`", "16-bit MACs", "`quant=minmax`", "ONNX Runtime"]]
+    scores = [["Model", "Measure", "Needed", "Default build", "Uniform min/max", "ONNX Runtime"]]
     builds = [
-        ["Model", "Build", "Peak memory, GB", "Simulator against Q/DQ, dB", "Output SQNR, dB", "Goal met"]
+        [
+            *("Model", "Build", "Task", "Verdict", "Wide MACs", "Latency against uniform"),
+            *("Output SQNR, dB", "Simulator against Q/DQ, dB", "Peak memory, GB"),
+        ]
     ]
+    forms = {"task": "", "verdict": "", "wide_macs": ".0%", "relative_latency": ".2f"}
+    forms |= dict.fromkeys(("sqnr_db", "simulator_db", "peak_gb"), ".1f")
     for name, task in TASKS.items():
         trials = results.get(name, {})
         if trials and task.measure:
-            auto, minmax, peer = (trials.get(f"{m}-ax650", {}) for m in ("auto", "minmax", "onnxruntime"))
+            each = (trials.get(f"{method}-ax650", {}) for method in ("default", "uniform", "onnxruntime"))
+            needed = str(task.measure.required)
             scores.append(
-                [
-                    *(name, task.measure.title, str(task.measure.required)),
-                    *(_cell(auto, "score", ".4f"), _cell(auto, "wide_macs", ".0%")),
-                    *(_cell(minmax, "score", ".4f"), _cell(peer, "score", ".4f")),
-                ]
+                [name, task.measure.title, needed, *(_cell(trial, "score", ".4f") for trial in each)]
             )
         for build, trial in sorted(trials.items()):
-            figures = (_cell(trial, key, ".1f") for key in ("peak_gb", "simulator_db", "sqnr_db"))
-            builds.append([name, build, *figures, {True: "yes", False: "no"}.get(trial.get("met", ""), "")])
+            builds.append([name, build, *(_cell(trial, key, form) for key, form in forms.items())])
     return "\n".join(map(_markdown, (scores, builds)))
 
 

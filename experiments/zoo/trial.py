@@ -13,6 +13,7 @@ from qforge.config import BuildConfig
 from qforge.frontend.reference import ReferenceSession
 
 PEER = "onnxruntime"
+OVERRIDES = {"default": (), "uniform": ("quant=minmax", "quant.protect=false")}
 _SIMULATED_SAMPLES = 2
 
 
@@ -24,12 +25,13 @@ def run_trial(subject: Subject, method: str, target: str, split: str, overrides:
         result = {"peak_gb": _peak_gb()}
     else:
         config = subject.config(
-            f"quant={method}", f"target={target}", f"output_dir={folder}", "cache.enabled=false", *overrides
+            *OVERRIDES[method], f"target={target}", f"output_dir={folder}", "cache.enabled=false", *overrides
         )
-        auto = qforge.build(config).metrics.get("auto")
+        metrics = qforge.build(config).metrics
         result = {"peak_gb": _peak_gb(), "simulator_db": _simulator_against_qdq(subject, config, split)}
-        if auto:
-            result |= {key: auto[key] for key in ("met", "wide_macs", "relative_cost", "held_out")}
+        result |= {key: metrics[key] for key in ("verdict", "task", "wide_macs")}
+        uniform_ms = metrics["protection"].get("unprotected_latency_ms", metrics["latency_ms"])
+        result["relative_latency"] = metrics["latency_ms"] / uniform_ms
     return result | (subject.score(quantized, split) if subject.task.measure else {})
 
 
