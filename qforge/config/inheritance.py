@@ -18,11 +18,12 @@ _NOT_SHARED = ("dataset", "size", "spread", "shuffle", "format", "mean", "std", 
 
 def inherit_preprocessing(config: BuildConfig, earlier: BuildConfig, source: str) -> BuildConfig:
     """What `config` sets wins, with a warning if it changes what the network receives."""
-    entries = [e for each in (config, earlier) for e in (*each.input_processors, *each.quant.input_configs)]
+    named = [entry.tensor_name for each in (config, earlier) for entry in each.input_processors]
+    named += [entry.tensor_name for each in (config, earlier) for entry in each.quant.input_configs]
     given = {entry.tensor_name for entry in config.input_processors}
     normalises_anew = any(entry.mean or entry.std for entry in config.input_processors)
     processors, calibrations = [], []
-    for name in dict.fromkeys([*(entry.tensor_name for entry in entries), DEFAULT]):
+    for name in dict.fromkeys([*named, DEFAULT]):
         new, old = input_processor(config, name), input_processor(earlier, name)
         keys = _OF_THE_MODEL if given & {name, DEFAULT} else list(vars(new))
         merged = _filled(new, old, keys)
@@ -30,7 +31,7 @@ def inherit_preprocessing(config: BuildConfig, earlier: BuildConfig, source: str
         whose = "the inputs" if name == DEFAULT else f"the input {name!r}"
         if taken := _differences(merged, new, keys):
             events.note(f"Taken from {source} for {whose}: {taken}.")
-        is_in_use = not entries or name in (entry.tensor_name for entry in entries)
+        is_in_use = not named or name in named
         if is_in_use and (changed := _differences(merged, old, _OF_THE_MODEL)):
             events.warn(f"{source} was quantized with other preprocessing for {whose} than {changed}.")
         if entry := input_config(config, name):

@@ -107,7 +107,7 @@ class HistogramObserver(Observer):
             self._counts = torch.nn.functional.pad(merged, (self._bins - len(merged) // 2,) * 2)
         for part in values.split(_CACHED_ELEMENTS if values.is_cpu else len(values)):
             bins = (part * (self._bins / self._reach)).floor_().add_(self._bins).int()
-            self._counts += torch.bincount(bins, minlength=2 * self._bins)
+            self._counts += (count_apart if bins.is_cuda else torch.bincount)(bins, minlength=2 * self._bins)
 
     def _gathered(self) -> dict[str, np.ndarray]:
         return super()._gathered() | {"reach": np.array(self._reach), "counts": self._counts.cpu().numpy()}
@@ -155,3 +155,12 @@ class SharedObservations:
             return []
         bins = [observer.settings.observer.bins] if ours is HistogramObserver else []
         return [self._cache.key(self._inputs, tensors, count) for count in (*bins, None)]
+
+
+def count_apart(bins: Tensor, minlength: int) -> Tensor:
+    """`torch.bincount` for CUDA, where all of a Relu's zeros would queue for the middle bin's one counter."""
+    middle, spare = minlength // 2, 1024
+    elsewhere = minlength + torch.arange(len(bins), dtype=bins.dtype, device=bins.device) % spare
+    counts = torch.bincount(torch.where(bins == middle, elsewhere, bins), minlength=minlength + spare)
+    counts[middle] = counts[minlength:].sum()
+    return counts[:minlength]

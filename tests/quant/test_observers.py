@@ -4,7 +4,7 @@ import torch
 
 from qforge.core.errors import UserError
 from qforge.core.plan import Grid, IntType
-from qforge.quant.observers import grid_for, observer_class
+from qforge.quant.observers import count_apart, grid_for, observer_class
 from tests.graphs import quant_config
 
 U4, S4, U8, S8 = IntType(4, False), IntType(4, True), IntType(8, False), IntType(8, True)
@@ -112,3 +112,8 @@ def test_sixteen_bits_are_finer_than_the_histogram_and_keep_min_max(method):
 def test_a_misspelt_method_gets_a_suggestion():
     with pytest.raises(UserError, match="Did you mean 'Percentile'"):
         observer_class("Percentil")
+
+
+def test_the_histogram_for_cuda_has_numpys_counts():
+    bins = np.random.default_rng(0).integers(0, 16, 5000, np.int32).clip(8)
+    assert count_apart(torch.from_numpy(bins), 16).tolist() == np.bincount(bins, minlength=16).tolist()

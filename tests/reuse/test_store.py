@@ -55,13 +55,14 @@ def test_an_entry_comes_back_whole_or_not_at_all(tmp_path):
 
 
 def test_trimming_drops_the_longest_unused_and_only_its_own(tmp_path):
-    for age, key in enumerate("abcd"):
+    a, b, c, d, e = (letter * 64 for letter in "abcde")
+    for age, key in enumerate((a, b, c, d)):
         Cache(tmp_path, 2500).save(key, Entry(arrays={"x": np.zeros(1000, np.uint8)}))
         os.utime(tmp_path / f"{key}.entry", (100 + age, 100 + age))
-    for name in ("notes.txt", ".e.entry.77.partial"):
+    for name in ("notes.entry", f".{e}.entry.77.partial"):
         (tmp_path / name).write_bytes(bytes(500))
         os.utime(tmp_path / name, (1, 1))
     cache = Cache(tmp_path, 2500)
-    cache.load("a")
+    cache.load(a)
     cache.trim()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.entry", "d.entry", "notes.txt"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == [f"{a}.entry", f"{d}.entry", "notes.entry"]

@@ -1,9 +1,13 @@
-"""Protobuf's text format. The schema says which fields repeat and which hold a `Struct`."""
+"""Protobuf's text format. The schema says which fields repeat and which hold a `Struct`.
 
+The stock parser needs a compiled schema, and stops at the first unknown field.
+"""
+
+import json
 import re
 from typing import Any
 
-from qforge.config.formats.document import Document, Malformed
+from qforge.config.formats.document import MAX_DEPTH, Document, Malformed
 from qforge.config.formats.tokens import Tokens
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import Place, Setting, settings_of
@@ -11,7 +15,6 @@ from qforge.config.tree import Place, Setting, settings_of
 _WORD = re.compile(r"[\w.+-]+")
 _FLOAT_WITH_SUFFIX = re.compile(r"[-+]?[0-9.]+(?:e[-+]?[0-9]+)?f", re.IGNORECASE)
 _CLOSING = {"{": "}", "<": ">"}
-_REPEATED_IN_STRUCT = ("fields", "values")
 
 
 def parse(text: str) -> Document:
@@ -32,7 +35,7 @@ def _message(
         setting = settings.get(name)
         if not tokens.skip(":") and tokens.next not in (*_CLOSING, "["):
             raise tokens.unexpected(f"':' or '{{' after {name!r}")
-        if tokens.next == "[" or name in _REPEATED_IN_STRUCT or (setting and setting.is_list):
+        if tokens.next == "[" or (setting and setting.is_list):
             document.lines.setdefault((*place, name), line)
             _extend(members.setdefault(name, []), tokens, document, (*place, name), setting)
         else:
@@ -59,15 +62,10 @@ def _value(tokens: Tokens, document: Document, place: Place, setting: Setting | 
     line = tokens.line
     document.mark(place, line)
     if tokens.next in _CLOSING:
+        if setting and setting.kind is dict:
+            return _struct(tokens, place)
         inner = settings_of(setting.kind) if setting and setting.is_section else {}
-        message = _message(tokens, document, place, inner, _CLOSING[tokens.take()])
-        if not setting or setting.kind is not dict:
-            return message
-        try:
-            return _struct(message)
-        except (KeyError, TypeError, ValueError, AttributeError):
-            example = 'fields { key: "axis" value { number_value: 1 } }'
-            raise Malformed(line, f"{place[-1]} is a Struct, written as in: {example}") from None
+        return _message(tokens, document, place, inner, _CLOSING[tokens.take()])
     if tokens.at_string:
         return _string(tokens)
     if not _WORD.fullmatch(tokens.next):
@@ -88,23 +86,17 @@ def _string(tokens: Tokens) -> str:
         raise Malformed(line, "a string has a lone backslash; write / or \\\\.") from None
 
 
-def _struct(message: dict[str, Any]) -> dict[str, Any]:
-    if message.keys() - {"fields"}:
-        raise ValueError
-    return {entry["key"]: _struct_value(entry["value"]) for entry in message.get("fields", [])}
+def _struct(tokens: Tokens, place: Place) -> dict[str, Any]:
+    """Protobuf knows this message, so its own parser reads it."""
+    from google.protobuf import json_format, struct_pb2, text_format  # slow to import
 
-
-def _struct_value(message: dict[str, Any]) -> Any:
-    ((kind, value),) = message.items()
-    match kind:
-        case "number_value":
-            return int(float(value)) if float(value).is_integer() else float(value)
-        case "string_value":
-            return value
-        case "bool_value":
-            return value in ("true", "True", "1")
-        case "list_value":
-            return [_struct_value(item) for item in value.get("values", [])]
-        case "struct_value":
-            return _struct(value)
-    raise ValueError
+    line, taken, depth = tokens.line, [tokens.take()], 1
+    while tokens.next and 0 < depth <= MAX_DEPTH:
+        depth += (tokens.next in _CLOSING) - (tokens.next in _CLOSING.values())
+        taken.append(tokens.take())
+    try:
+        value = text_format.Parse(f"struct_value {' '.join(taken)}", struct_pb2.Value())
+        return json.loads(json_format.MessageToJson(value, sort_keys=True))
+    except (text_format.Error, json_format.Error, ValueError):
+        example = 'fields { key: "axis" value { number_value: 1 } }'
+        raise Malformed(line, f"{place[-1]} is a Struct, written as in: {example}") from None
