@@ -12,7 +12,8 @@ def _set(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-SAMPLE_WORDS = _set("image images img imgs jpegimages photo photos rgb color colour frames input inputs")
+_SAMPLE_FOLDERS = _set("image images img imgs jpegimages photos rgb input inputs")
+SAMPLE_WORDS = _SAMPLE_FOLDERS | _set("photo color colour frames")
 _NEVER_A_CLASS = _set("annotation annotations masks labels depth depths gt groundtruth segmentation trimaps")
 _COMPANION_WORDS = _NEVER_A_CLASS | _set(
     "ann anno annot mask label lbl disparity seg segs segmentations semantic panoptic instance instances "
@@ -55,9 +56,9 @@ def _in_companion_folders(names: Sequence[str]) -> set[str]:
 
 
 def _names_samples(folder: str) -> bool:
-    """As `images`, `train_images`, `img_dir` and `leftImg8bit` do, but not the class `photo frame`."""
+    """As `images`, `train_images`, `img_dir` and `leftImg8bit` do, but not the class `photo`."""
     said = [word for word in words(folder) if not word.isdigit()]
-    return bool(said) and (set(said) <= SAMPLE_WORDS or bool({"images", "imgs", "img"}.intersection(said)))
+    return bool(said) and (set(said) <= _SAMPLE_FOLDERS or bool({"images", "imgs", "img"}.intersection(said)))
 
 
 def _beside_their_samples(names: Sequence[str]) -> set[str]:

@@ -93,10 +93,12 @@ def peak_of_16_bits(data: bytes) -> int | None:
     """The largest value of an image with 16 bits a channel; None for any other."""
     with _opened(data) as image:
         if image.mode.startswith("I"):
-            return int(np.max(image)) if _full_scale(image) == 65535 else None
+            return int(np.asarray(image).max()) if _full_scale(image) == 65535 else None
         if (data[24] if image.format == "PNG" else _tiff_bits(image)) != 16:  # byte 24 is PNG's bit depth
             return None
-        return int(np.max(image.convert("RGB"))) << 8 | 255  # of colours, Pillow keeps the high byte
+        return (
+            int(np.asarray(image.convert("RGB")).max()) << 8 | 255
+        )  # of colours, Pillow keeps the high byte
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def read_label_table(
         raise UserError(f"{where}, {unreadable}: this is not readable text. Save the file as UTF-8.")
     labels = _label_column(rows, heading, class_names, where)
     if 2 * labels.count(None) > len(labels) or not labels:
-        if any(len(row.cells) > 1 for row in rows):
+        if any(heading or len(row.cells) > 1 for row in rows):
             events.warn(f"{where} is not used: rows such as {rows[0].text[:80]!r} give no class number.")
         elif not rows and strays:
             events.warn(f"{where} is not used: rows such as {strays[0]} name no sample.")

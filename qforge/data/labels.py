@@ -72,7 +72,7 @@ def _in_order(archive: Archive, members: Sequence[str]) -> Labels | None:
     for file in archive.names:
         base, where = posixpath.basename(file).lower(), archive.describe(file)
         if base in ("labels.npy", "label.npy"):
-            values = read_array(*archive.read([file]), where).ravel()
+            values = read_array(next(archive.read([file])), where).ravel()
             if values.dtype.kind == "f" and (values != np.rint(values)).any():
                 return None
         elif _OF_ALL.fullmatch(base) and re.fullmatch(r"(\s*[0-9]{1,9}\b)+\s*", text := archive.text(file)):

@@ -81,8 +81,8 @@ def of_one_format(
         for kind, suffixes in _SUFFIXES.items()
         if (members := [name for name in files if name.lower().endswith(suffixes)])
     }
-    if stated and (members := kinds.get(DataFormat.Numpy if stated is DataFormat.NumpyObject else stated)):
-        return stated, members
+    if stated and (own := kinds.get(DataFormat.Numpy if stated is DataFormat.NumpyObject else stated)):
+        return stated, own
     if not takes_images and len(kinds) > 1:
         kinds.pop(DataFormat.Image, None)
     kind, *others = sorted(kinds, key=lambda kind: -len(kinds[kind]))

@@ -64,6 +64,7 @@ def test_what_is_kept_beside_the_photos_is_left_out(tmp_path, photos, others):
     "patterns",
     [
         ["masks/{}.png"],
+        ["photo/{}.png", "sketch/{}.png"],
         ["mask/a{}.png", "face/b{}.png"],
         ["with_mask/{}.png", "without_mask/{}.png"],
         ["ski mask/{}.jpg", "cat/{}.jpg"],

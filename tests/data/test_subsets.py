@@ -56,8 +56,16 @@ def test_the_search_split_spans_the_classes_and_ignores_the_seed(cnn):
     assert parts(1)[1].names == search.names
 
 
-def test_the_search_share_is_scored_apart(cnn):
+def moved_to_evaluation(cnn):
+    """The project's samples, with other ones left to calibrate on."""
     data = shutil.copytree(cnn.folder / "data", cnn.folder / "val")
+    for number, sample in enumerate(cnn.samples):
+        np.savez(cnn.folder / f"data/{number:02}.npz", x=-sample["x"])
+    return data
+
+
+def test_the_search_share_is_scored_apart(cnn):
+    data = moved_to_evaluation(cnn)
     metrics = cnn.build(eval__dataset=data, eval__search_share=0.25).metrics
     exact, rounded = cnn.run()["y"], cnn.run(cnn.folder / "out/quant/model.qdq.onnx")["y"]
     parts = split_for_search(open_evaluation(cnn.config(eval__dataset=data), [X]), 0.25, streaming=False)
@@ -71,7 +79,7 @@ def test_a_share_that_cannot_be_had_is_refused(cnn):
     with pytest.raises(UserError, match=r"set eval\.dataset"):
         cnn.build(eval__search_share=0.5)
     with pytest.raises(UserError, match="of 8 samples leaves"):
-        cnn.build(eval__dataset=cnn.folder / "data", eval__search_share=0.01)
+        cnn.build(eval__dataset=moved_to_evaluation(cnn), eval__search_share=0.01)
 
 
 def numbered(tmp_path, count, **settings):

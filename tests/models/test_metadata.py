@@ -92,7 +92,8 @@ def test_typed_values_win(settings):
         "calibration.color=BGR",
         "eval.class_names=[a]",
     ]
-    assert resolve_model(settings(YOLO11, *typed)) == settings(YOLO11, *typed)
+    config = settings(YOLO11, *typed)
+    assert resolve_model(config) == config
 
 
 def test_arrays_and_models_that_scale_their_own_input_get_no_mean(settings, tmp_path):
