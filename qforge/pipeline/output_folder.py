@@ -34,8 +34,6 @@ _VENDORS_MODELS = {
     "axera": ("axera/**/*.axmodel", "compiled.axmodel"),
     "ascend": ("ascend/**/*.om",),
     "gx": (),
-    "rockchip": ("rockchip/**/*.rknn",),
-    "qualcomm": ("qualcomm/**/*_ctx.onnx",),
 }
 
 

@@ -74,9 +74,9 @@ RAMP = np.uint8([[0, 51, 102, 255]])
     [
         encoded(RAMP / np.float32(255), "TIFF"),
         encoded(np.float32(RAMP), "TIFF"),
-        encoded(RAMP * np.uint16(257)),
+        encoded(np.uint16(RAMP) * 257),
         encoded(RAMP * np.int32(257), "TIFF"),
-        cv2.imencode(".png", np.dstack([RAMP * np.uint16(257)] * 3))[1].tobytes(),
+        cv2.imencode(".png", np.dstack([np.uint16(RAMP) * 257] * 3))[1].tobytes(),
         b"P5 4 1 4095 " + np.array([0, 819, 1638, 4095], ">u2").tobytes(),
     ],
     ids=["float-0-1", "float-0-255", "16-bit", "16-in-32", "16-bit-colour", "12-bit-pgm"],
@@ -88,11 +88,11 @@ def test_deep_pixels_are_scaled(read, data):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (encoded(RAMP * np.uint16(16)), "12-bit data"),
-        (encoded(RAMP * np.uint16(4), "TIFF"), "10-bit data"),
+        (encoded(np.uint16(RAMP) * 16), "12-bit data"),
+        (encoded(np.uint16(RAMP) * 4, "TIFF"), "10-bit data"),
         (encoded(np.uint16(RAMP)), "8-bit data"),
-        (cv2.imencode(".png", np.dstack([RAMP * np.uint16(16)] * 3))[1].tobytes(), "12-bit data"),
-        (cv2.imencode(".tif", np.dstack([RAMP * np.uint16(16)] * 3))[1].tobytes(), "12-bit data"),
+        (cv2.imencode(".png", np.dstack([np.uint16(RAMP) * 16] * 3))[1].tobytes(), "12-bit data"),
+        (cv2.imencode(".tif", np.dstack([np.uint16(RAMP) * 16] * 3))[1].tobytes(), "12-bit data"),
         (encoded(np.float32([[-1, 1]]), "TIFF"), "from -1 to 1"),
         (encoded(np.float32([[0.5, 9.5]]), "TIFF"), "from 0.5 to 9.5"),
         (encoded(np.float32([[0, 4095]]), "TIFF"), "from 0 to 4095"),

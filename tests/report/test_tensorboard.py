@@ -89,8 +89,8 @@ def test_hparams_has_a_row_for_each_trial_and_leads_with_what_differs(sweep):
     assert [each["name"] for each in experiment["hparamInfos"] if each["differs"]] == ["quant.weight_bits"]
     assert experiment["hparamInfos"][0]["differs"]
     columns = [each["name"]["tag"] for each in experiment["metricInfos"]]
-    assert columns == ["latency_ms", "sqnr_db", "weight_bytes"]
+    assert columns == ["agreement", "latency_ms", "sqnr_db", "weight_bytes"]
     rows = ask("/session_groups", sliceSize=9, allowedStatuses=["STATUS_UNKNOWN"])["sessionGroups"]
-    assert {row["hparams"]["quant.weight_bits"]: row["metricValues"][1]["value"] for row in rows} == {
+    assert {row["hparams"]["quant.weight_bits"]: row["metricValues"][2]["value"] for row in rows} == {
         bits: pytest.approx(build.metrics["outputs"]["y"]["sqnr_db"]) for bits, build in sweep.items()
     }

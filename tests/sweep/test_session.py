@@ -112,7 +112,7 @@ def test_the_printed_command_builds_the_best_trial(sweep, built, capsys, monkeyp
     text = "quant.calibration_method=MSE,KL"
     assert sweep("sweep=size", "config=my file.json", text, "hydra.sweeper.n_trials=1") == 0
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("    qforge"))
-    monkeypatch.setattr("qforge.cli.hydra_entry.start_build", built.append)
+    monkeypatch.setattr("qforge.cli.hydra_entry.start_build", lambda config, _: built.append(config))
     assert main(shlex.split(line)[1:]) == 0
     trial, alone = built
     assert alone.output_dir == "outputs/trial-0"
