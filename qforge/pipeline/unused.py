@@ -40,7 +40,7 @@ def _idle(config: BuildConfig) -> Iterator[tuple[Sequence[str], str]]:
     if not config.quant.precision_analysis:
         yield ["quant.precision_analysis_*", "quant.input_sample_dir"], "quant.precision_analysis is off"
     if config.model_type == ModelType.ONNX:
-        by_reason = defaultdict(list)
+        by_reason: dict[str, list[str]] = defaultdict(list)
         for patterns, reason in _idle_under_quant(config.quant):
             by_reason[reason] += [f"quant.{pattern}" for pattern in patterns.split()]
         yield from ((patterns, reason) for reason, patterns in by_reason.items())

@@ -58,7 +58,7 @@ class Reconstruction:
         self._seed = seed
         self._layer_methods = _layer_methods(settings)
         self._block_methods = _block_methods(settings) if learns(settings) else []
-        self._loss = [Loss, *chosen_methods(settings, Loss)][-1]
+        self._loss = (chosen_methods(settings, Loss) or [Loss])[-1]
         self._unclipped = unclipped_groups(network.model.graph, annotation)
 
     def run(self, samples: Samples, work_folder: Path) -> None:

@@ -10,17 +10,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qforge.core.graph import Samples
+from qforge.core.graph import SENTINEL, Samples
 from qforge.core.plan import Grid, QuantPlan
 from qforge.engine.cache import Cache, Encoding, Rows, Storage
 from qforge.engine.network import FLOAT, Network, Result, Tensors
+from qforge.frontend.attention import MASK_MAGNITUDE
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 
 Stream = dict[str, Cache]
-
-_ENDLESS = 1e30
-_MASKED = -5000.0
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,10 @@ def load(stream: Stream, names: list[str], rows: Rows) -> Tensors:
 
 def is_signal(exact: Tensor, grid: Grid | None) -> Tensor:
     """False where a float tensor holds a sentinel: an infinity, or a mask that its grid lets saturate."""
-    floor = min(_MASKED, 2 * grid.scale * (grid.dtype.qmin - grid.zero_point)) if grid else -_ENDLESS
-    return (exact > floor) & (exact < _ENDLESS)
+    floor = (
+        min(-MASK_MAGNITUDE / 2, 2 * grid.scale * (grid.dtype.qmin - grid.zero_point)) if grid else -SENTINEL
+    )
+    return (exact > floor) & (exact < SENTINEL)
 
 
 class Streams:

@@ -27,6 +27,7 @@ EXPECTED = BuildConfig(
     input_shapes="image:1x3x8x8;state:1x4",
     quant=QuantConfig(
         calibration_method="MSE",
+        enable_solver=True,
         precision_analysis=True,
         refine_weight_threshold=1e-5,
         input_configs=[
@@ -150,7 +151,7 @@ def test_a_near_miss_is_refused(load, settings, meant):
 
 def test_notes_and_keys_that_are_commented_out_only_warn(load, heard):
     keys = ["_comment", "comment", "_seed", "name", "description", "version", "author", "notes", "$schema"]
-    assert load(json.dumps(dict.fromkeys(keys, "text"))) == BuildConfig()
+    assert load(json.dumps(dict.fromkeys(keys, "text"))) == load("{}")
     assert len(heard.warnings) == len(keys)
 
 

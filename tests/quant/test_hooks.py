@@ -216,9 +216,10 @@ def test_a_graph_pass_edits_a_copy_and_must_keep_the_outputs(register, factor):
             equalize(network, SAMPLES, settings)
 
 
-@pytest.mark.parametrize("method", ["Solver", "BRECQ"])
-def test_a_mask_that_saturates_misleads_no_method(method):
-    """The mask is the first layer's shortcut, and the masked logits end its block."""
+@pytest.mark.parametrize(("method", "layers"), [("Solver", 1), ("BRECQ", 1), ("QDrop", 2)])
+@pytest.mark.parametrize("sentinel", [-1e4, -3.4e38, -np.inf])
+def test_a_mask_that_saturates_misleads_no_method(method, layers, sentinel, heard):
+    """The mask is the first layer's shortcut, and the masked logits end its block or lie within it."""
     model = parse(
         """g (float[1,8,8] x, float[1,8,8] mask) => (float[1,8,8] y) {
             h = MatMul(x, w)  logits = Add(h, mask)  p = Softmax(logits)  y = MatMul(p, v)
@@ -226,8 +227,9 @@ def test_a_mask_that_saturates_misleads_no_method(method):
         w=(8, 8), v=(8, 8),
     )  # fmt: skip
     samples = [
-        s | {"mask": np.triu(np.full((1, 8, 8), -1e4, np.float32), 1)} for s in random_samples(model, 32)
+        s | {"mask": np.triu(np.full((1, 8, 8), sentinel, np.float32), 1)} for s in random_samples(model, 32)
     ]
-    settings = {"weight_bits": 3, "init": "nearest", "finetune_block_size": 1, "finetune_epochs": 60}
+    settings = {"weight_bits": 3, "init": "nearest", "finetune_block_size": layers, "finetune_epochs": 60}
     plain, fitted = (calibrated(model, samples, extra_methods=extra, **settings) for extra in ([], [method]))
     assert sqnr_db(model, fitted, samples) > sqnr_db(model, plain, samples)
+    assert not [note for note in heard.notes if "diverged" in note]

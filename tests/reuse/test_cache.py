@@ -117,7 +117,7 @@ def test_a_plugin_that_gathers_for_itself_sees_the_samples_every_time(cnn, monke
         def update(self, values):
             seen.append(len(values))
 
-    monkeypatch.setitem(observers._OBSERVERS, "Counting", Counting)
+    monkeypatch.setitem(observers.OBSERVERS, "Counting", Counting)
     counting = {"quant__calibration_method": "Counting", "plugins": [__name__]}
     cnn.build()
     cnn.build(**counting)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
 from qforge.config.schema import QuantConfig
+from qforge.core.graph import SENTINEL
 from qforge.core.plan import QuantPlan
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.network import Network, Tensors
@@ -44,7 +46,8 @@ class BlockModel(FakeQuantized):
         self.block = block
         self.roundings = roundings
         self.grids = {group: LearnedGrid(plan.groups[group], network.device) for group in groups}
-        self.progress = Progress(*torch.tensor([0.0, 2.0, 0.0], device=network.device).unbind())
+        done, beta, strength = torch.tensor([0.0, 2.0, 0.0], device=network.device).unbind()
+        self.progress = Progress(done, beta, strength)
         self.drop_probability = 0.0
 
     def __call__(self, batch: Batch) -> Tensors:
@@ -66,6 +69,7 @@ class BlockModel(FakeQuantized):
         words = torch.empty(math.ceil(rounded.numel() / 8), dtype=torch.int64, device=rounded.device)
         noise = words.random_(-(2**63), None).view(torch.uint8)
         dropped = (noise.float() < 256 * self.drop_probability).float()
+        exact = hardtanh(exact, -SENTINEL, SENTINEL)  # an infinity times its weight of 0 would be NaN
         return torch.lerp(
             rounded, exact, dropped.as_strided(rounded.shape, torch.empty_like(rounded).stride())
         )
