@@ -16,8 +16,9 @@ from qforge import load_config
 from qforge.config import BuildConfig
 from qforge.core.graph import Sample, input_specs
 from qforge.data import open_calibration, open_evaluation
+from qforge.engine.custom_ops import load_model
 from qforge.engine.network import FLOAT, Hooks, Network
-from qforge.frontend import load_model
+from qforge.frontend import ModelSettings
 from qforge.models import resolve_model
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.graph_pass import equalize
@@ -67,7 +68,9 @@ def outputs(network: Network, samples: list[Sample], hooks: Hooks = FLOAT) -> np
 
 def sqnr_db(config: BuildConfig, count: int) -> float:
     target = select_target(config)
-    original = Network(target.adapt(load_model(config)), torch.device("cpu"))
+    original = Network(
+        target.adapt(load_model(Path(config.input), ModelSettings.of(config))), torch.device("cpu")
+    )
     if config.eval.dataset:
         specs = input_specs(original.model)
         calibration, held_out = (

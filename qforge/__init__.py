@@ -34,7 +34,8 @@ _HOMES = {
     "register_target": "targets",
     "Target": "targets.target",
     "Scheme": "core.scheme",
-    "Limit": "targets.limits",
+    "NextStep": "core.next_step",
+    "Limit": "core.limits",
     "Hardware": "lowering.hardware",
 }
 __all__ = list(_HOMES)

@@ -15,7 +15,8 @@ from experiments.zoo.tasks import Task
 from qforge.config.schema import BuildConfig, DataFormat
 from qforge.core.graph import TensorSpec, input_specs
 from qforge.data import open_calibration
-from qforge.frontend import load_model
+from qforge.engine.custom_ops import load_model
+from qforge.frontend import ModelSettings
 from qforge.frontend.reference import ReferenceSession
 from qforge.quant.similarity import Similarity
 
@@ -39,7 +40,8 @@ class Subject:
 
     @cached_property
     def specs(self) -> list[TensorSpec]:
-        return input_specs(load_model(self.config("onnx_opt.disable_transformation_check=true")))
+        config = self.config("onnx_opt.disable_transformation_check=true")
+        return input_specs(load_model(Path(config.input), ModelSettings.of(config)))
 
     def roll(self, run: Callable[[Arrays], Arrays], split: str) -> Iterator[tuple[Arrays, Arrays]]:
         """Each feed with its outputs. A streaming model gets its own state back, and starts from zeros."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
-import onnx_ir as ir
 
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
@@ -88,17 +87,6 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
             raise UserError("eval.metric needs data: set eval.dataset.")
         events.note("There is no data, so the outputs are not scored. To score them, set eval.dataset.")
     return BuildData(calibration, held_out, search, search or unfitted or calibration, feeds, few, probes)
-
-
-def placeholder(model: ir.Model) -> Sample:
-    """A vendor's compiler wants a sample even when the scales are given. 1 is valid as any integer."""
-    random = np.random.default_rng(0)
-    return {
-        spec.name: np.asarray(
-            random.random(spec.shape) if spec.dtype.kind == "f" else np.ones(spec.shape), spec.dtype
-        )
-        for spec in input_specs(model)
-    }
 
 
 def _apart_from(fitted: SampleSet, samples: SampleSet | None) -> SampleSet | None:

@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.fused_ops import define_fused_ops
@@ -17,28 +16,28 @@ from qforge.core.inference import is_known, is_static
 from qforge.core.origins import describe
 from qforge.engine.ops import kernel_for, supported_ops
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel
-from qforge.frontend import canonicalize
+from qforge.frontend import ModelSettings, canonicalize
 from qforge.frontend.calls import inline_calls
+from qforge.frontend.interface import fix_input_shapes
 from qforge.frontend.loading import read_model
-from qforge.frontend.passes import as_configured, load_model, rewrite
+from qforge.frontend.passes import as_configured, rewrite
 from qforge.frontend.structure import flatten
 from qforge.models.libraries import quiet_exporter
 
 
-def load_with_custom_ops(config: BuildConfig, *, fenced: bool) -> ir.Model:
-    """The canonical graph. If `fenced`, `restore_calls` can put each custom op back."""
-    if not config.input:
-        return load_model(config)
-    model = read_model(Path(config.input))
+def load_model(path: Path, settings: ModelSettings, *, fenced: bool = False) -> ir.Model:
+    """The canonical graph of a float model. If `fenced`, `restore_calls` can put each custom op back."""
+    model = read_model(path)
     if not any(map(_is_custom, model.graph.all_nodes())):
-        return canonicalize(model, config)
+        return canonicalize(model, settings)
 
     model = flatten(model)
-    bodies = _trace_in_order(as_configured(model, config))
+    bodies = _trace_in_order(as_configured(model, settings))
+    fix_input_shapes(model.graph, settings.input_shapes)  # later, it would drop the shapes that are set here
     for node in model.graph:
         if node.name in bodies:
             _take_shapes(node, bodies[node.name])
-    model = canonicalize(model, config)
+    model = canonicalize(model, settings)
     inline_calls(
         model, {node: bodies[node.name] for node in model.graph if node.name in bodies}, fenced=fenced
     )

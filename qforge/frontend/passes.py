@@ -1,12 +1,8 @@
 """The frontend's steps, in order."""
 
-from pathlib import Path
-
 import onnx_ir as ir
 
 from qforge import reuse
-from qforge.config.inputs import parse_input_shapes
-from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.editing import remove_dead_code
 from qforge.core.errors import UserError
@@ -18,11 +14,12 @@ from qforge.frontend import verification
 from qforge.frontend.attention import make_masks_finite
 from qforge.frontend.host_tail import split_off_host_tail
 from qforge.frontend.interface import cut_at, fix_input_shapes, prepare_cut
-from qforge.frontend.loading import load_tensors, read_model
+from qforge.frontend.loading import load_tensors
 from qforge.frontend.precision import compute_in_fp32
 from qforge.frontend.processors import patch_nodes, replace_constants
 from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
 from qforge.frontend.rules.older_opsets import upgrade_opset
+from qforge.frontend.settings import ModelSettings
 from qforge.frontend.storage import (
     LARGEST_SINGLE_FILE,
     move_weights_to_disk,
@@ -35,47 +32,44 @@ from qforge.frontend.structure import flatten
 _LARGEST_FOR_ONNXSLIM = 2**30  # it works on several serialised copies
 
 
-def load_model(config: BuildConfig) -> ir.Model:
-    """The canonical graph of the file `config.input`."""
-    if not config.input:
-        raise UserError("No model was given: set `input` to an ONNX file.")
-    return canonicalize(read_model(Path(config.input)), config)
-
-
-def canonicalize(model: ir.Model, config: BuildConfig | None = None) -> ir.Model:
-    """A new model in canonical form. It may share unchanged weights with the one given."""
-    config = config or BuildConfig()
-    original = as_configured(model, config)
-    if config.onnx_opt.save_tensors_data or weight_bytes(original) > LARGEST_SINGLE_FILE:
-        return _canonical(original, config)  # its weights stay on disk
+def canonicalize(
+    model: ir.Model, settings: ModelSettings | None = None, *, quantized: bool = False
+) -> ir.Model:
+    """A new model in canonical form, which may share weights with the one given. Q/DQ needs `quantized`."""
+    settings = settings or ModelSettings()
+    original = as_configured(model, settings)
+    if not quantized:
+        verification.refuse_quantized_nodes(original.graph)
+    if settings.onnx_opt.save_tensors_data or weight_bytes(original) > LARGEST_SINGLE_FILE:
+        return _canonical(original, settings)  # its weights stay on disk
     # The seed only draws the input of a check.
     inputs = [
         "frontend",
         pack_model(original),
-        config.onnx_opt,
-        config.output_names,
-        config.quant_op_processors,
+        settings.onnx_opt,
+        settings.output_names,
+        settings.quant_op_processors,
     ]
     # A fresh graph is packed too, so that no later stage can tell it from a cached one.
-    model = unpack_model(reuse.cache().remember(inputs, lambda: pack_model(_canonical(original, config))))
+    model = unpack_model(reuse.cache().remember(inputs, lambda: pack_model(_canonical(original, settings))))
     load_tensors(model)
     return model
 
 
-def _canonical(original: ir.Model, config: BuildConfig) -> ir.Model:
-    options = config.onnx_opt
+def _canonical(original: ir.Model, settings: ModelSettings) -> ir.Model:
+    options = settings.onnx_opt
     model = _slimmed(original) if options.enable_onnxsim else flatten(original)
     rewrite(model, optimize=not options.disable_onnx_optimization)
-    if config.output_names:
-        cut_at(model.graph, config.output_names)
+    if settings.output_names:
+        cut_at(model.graph, settings.output_names)
     refuse_oversized(value for node in model.graph for value in node.outputs)
     if not options.disable_transformation_check:
-        verification.check_same_function(original, model, config.seed)
+        verification.check_same_function(original, model, settings.seed)
 
     # These change what the model computes, so they follow the check.
     make_masks_finite(model)
-    if config.quant_op_processors:
-        patch_nodes(model, config.quant_op_processors, "quant_op_processors")
+    if settings.quant_op_processors:
+        patch_nodes(model, settings.quant_op_processors, "quant_op_processors")
         forget_shapes(model.graph)
         apply_rules(model, CANONICAL_FORM)
 
@@ -83,7 +77,7 @@ def _canonical(original: ir.Model, config: BuildConfig) -> ir.Model:
     verification.refuse_non_finite_weights(model.graph)
     define_fused_ops(model)
     if options.save_tensors_data:
-        move_weights_to_disk(model, Path(config.work_dir or config.output_dir) / "frontend" / "tensors.data")
+        move_weights_to_disk(model, settings.work_dir / "frontend" / "tensors.data")
     return model
 
 
@@ -98,21 +92,19 @@ def rewrite(model: ir.Model, *, optimize: bool = True) -> None:
     define_fused_ops(model)
 
 
-def as_configured(model: ir.Model, config: BuildConfig) -> ir.Model:
-    """The user's own graph, with the shapes, patches and outputs that the config asks for."""
-    if config.onnx_opt.model_check:
+def as_configured(model: ir.Model, settings: ModelSettings) -> ir.Model:
+    """The user's own graph, with the shapes, patches and outputs that the settings ask for."""
+    if settings.onnx_opt.model_check:
         verification.check_against_onnx_specification(model)
     model = flatten(model)
     graph = model.graph
-    replace_constants(graph, config.const_processors)
-    fix_input_shapes(graph, parse_input_shapes(config.input_shapes))
+    replace_constants(graph, settings.const_processors)
+    fix_input_shapes(graph, settings.input_shapes)
     refuse_oversized(graph.inputs)
-    patch_nodes(model, config.op_processors, "op_processors")
-    if config.output_names:
-        prepare_cut(graph, config.output_names)
+    patch_nodes(model, settings.op_processors, "op_processors")
+    if settings.output_names:
+        prepare_cut(graph, settings.output_names)
     remove_dead_code(graph)
-    if config.model_type == ModelType.ONNX:
-        verification.refuse_quantized_nodes(graph)
     return model
 
 

@@ -1,6 +1,7 @@
 """The back end's one entry: from a quantized model to a checked .qfx, its profile and its figures."""
 
-from collections.abc import Iterator, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from qforge.config.schema import BuildConfig
+from qforge.config.inputs import input_processor
+from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.graph import Sample, on_cpu
+from qforge.core.graph import Sample, input_specs, on_cpu
+from qforge.core.next_step import NextStep
+from qforge.core.plan import QuantPlan
 from qforge.data.sample_dir import open_sample_dir
 from qforge.lowering.batching import batched
 from qforge.lowering.checking import check_variant
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.integer_graph import lower
 from qforge.lowering.profile import write_profile
-from qforge.lowering.reshaping import Quantized, extra_shapes, require_source_model
 from qforge.lowering.schedule import schedule
 from qforge.lowering.settings import Settings, batch_limit, idle_settings, read_settings
 from qforge.lowering.timeline import estimate_latency
@@ -30,12 +33,18 @@ from qforge.runtime.program_file import save_executable
 
 LARGEST_BATCH = 1024
 
+InputShapes = dict[str, tuple[int, ...]]
+Reshaped = Callable[[InputShapes], tuple[ir.Model, QuantPlan]]
+"""Gives the same quantized model at other input shapes."""
+
 
 @dataclass(frozen=True)
 class Compiled:
     executable: Executable
+    hardware: Hardware
     metrics: dict[str, Any]
     """`latency_ms` and `program`, for metrics.json."""
+    next_step: NextStep
 
     @property
     def program(self) -> Program:
@@ -47,8 +56,8 @@ def check_compiler_settings(config: BuildConfig, model: ir.Model) -> None:
     """Raises or warns about all in `compiler.*` that can be judged before quantizing."""
     compiler = config.compiler
     read_settings(compiler, model)
-    if extra_shapes(config, model):
-        require_source_model(config, "src_extra_shapes")
+    if _extra_shapes(config, model):
+        _require_source_model(config, "src_extra_shapes")
     if batch_limit(compiler) > LARGEST_BATCH:
         raise UserError(f"compiler: a batch of {batch_limit(compiler)} is over the limit, {LARGEST_BATCH}.")
     if batch_limit(compiler) > 1 and any(map(on_cpu, model.graph)):
@@ -57,21 +66,51 @@ def check_compiler_settings(config: BuildConfig, model: ir.Model) -> None:
             "output_names, or unset static_batch_sizes and max_dynamic_batch_size."
         )
     if batch_limit(compiler) > 1 and compiler.disable_ir_fix:
-        require_source_model(config, "compiler.disable_ir_fix")
+        _require_source_model(config, "compiler.disable_ir_fix")
     for sentence in idle_settings(compiler):
         events.warn(sentence)
 
 
+def _extra_shapes(config: BuildConfig, model: ir.Model) -> list[InputShapes]:
+    """The shapes of groups 1, 2 and so on. An input that lists none keeps its main shape."""
+    listed = {}
+    for spec in input_specs(model):
+        if shapes := [tuple(each.shape) for each in input_processor(config, spec.name).src_extra_shapes]:
+            listed[spec.name] = shapes
+        if wrong := next((shape for shape in shapes if len(shape) != len(spec.shape)), None):
+            raise UserError(
+                f"src_extra_shapes: {list(wrong)} is no shape for {spec.name!r}, which is {list(spec.shape)}."
+            )
+    if len(set(map(len, listed.values()))) > 1:
+        counts = ", ".join(f"{name!r} has {len(shapes)}" for name, shapes in listed.items())
+        raise UserError(f"src_extra_shapes: each input needs as many shapes as the others, but {counts}.")
+    return [dict(zip(listed, shapes, strict=True)) for shapes in zip(*listed.values(), strict=True)]
+
+
+def _require_source_model(config: BuildConfig, setting: str) -> None:
+    if config.model_type not in (ModelType.ONNX, ModelType.QuantONNX):
+        raise UserError(f"{setting} needs the ONNX model itself: a saved build has its shapes built in.")
+
+
 def compile_model(
-    quantized: Quantized, hardware: Hardware, samples: Sequence[Sample], folder: Path
+    model: ir.Model,
+    plan: QuantPlan,
+    reshaped: Reshaped,
+    config: BuildConfig,
+    hardware: Hardware,
+    samples: Sequence[Sample],
+    folder: Path,
 ) -> Compiled:
     """Writes the .qfx and any profile into `folder`. `compiler.check` runs on the first of `samples`."""
-    config = quantized.config
-    settings = read_settings(config.compiler, quantized.model)
-    groups = [_group(lower(quantized.model, quantized.plan, config), quantized, hardware, settings)]
-    for shapes in extra_shapes(config, quantized.model):
+
+    def lower_at(shapes: InputShapes) -> Program:
+        return lower(*reshaped(shapes), config)
+
+    settings = read_settings(config.compiler, model)
+    groups = [_group(lower(model, plan, config), lower_at, hardware, settings)]
+    for shapes in _extra_shapes(config, model):
         with _blaming(f"src_extra_shapes { {name: list(shape) for name, shape in shapes.items()} }"):
-            groups.append(_group(quantized.lower_at(shapes), quantized, hardware, settings))
+            groups.append(_group(lower_at(shapes), lower_at, hardware, settings))
     compressed = any(each.enable_data_soft_compression for each in settings.all)
     executable = Executable(hardware.name, groups, compressed)
 
@@ -85,17 +124,23 @@ def compile_model(
                 write_profile(
                     variant, hardware, folder / f"compiler/debug/subgraph_npu_{number}/b{variant.batch}"
                 )
-    return Compiled(executable, _metrics(executable, path))
+    step = NextStep(
+        "Try the integer program on this machine. It is our own format, which no board loads.",
+        f"qforge run --model {shlex.quote(f'./{path.name}')} --random_input --output_dir results",
+    )
+    return Compiled(executable, hardware, _metrics(executable, path), step)
 
 
-def _group(program: Program, quantized: Quantized, hardware: Hardware, settings: Settings) -> ShapeGroup:
+def _group(
+    program: Program, lower_at: Callable[[InputShapes], Program], hardware: Hardware, settings: Settings
+) -> ShapeGroup:
     compiler = settings.main
 
     def variant(batch: int) -> Variant:
         own = program
         if batch > 1:
             own = (
-                _batched_as_written(program, batch, quantized)
+                _batched_as_written(program, batch, lower_at)
                 if compiler.disable_ir_fix
                 else batched(program, batch)
             )
@@ -112,12 +157,10 @@ def _group(program: Program, quantized: Quantized, hardware: Hardware, settings:
     return ShapeGroup(program, variants)
 
 
-def _batched_as_written(program: Program, batch: int, quantized: Quantized) -> Program:
+def _batched_as_written(program: Program, batch: int, lower_at: Callable[[InputShapes], Program]) -> Program:
     """The model's own graph, with longer first axes and no repairs."""
     with _blaming(f"compiler.disable_ir_fix leaves the model as it is, and at batch {batch}"):
-        wider = quantized.lower_at(
-            {port.spec.name: with_batch(port.spec, batch).shape for port in program.inputs}
-        )
+        wider = lower_at({port.spec.name: with_batch(port.spec, batch).shape for port in program.inputs})
         for one, many in zip(program.outputs, wider.outputs, strict=True):
             if many.spec != with_batch(one.spec, batch):
                 raise UserError(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qforge.config.schema import BuildConfig
+from qforge.frontend import ModelSettings
 from qforge.lowering import lower
 from qforge.lowering.hardware import NOMINAL
 from qforge.lowering.schedule import schedule
@@ -13,8 +13,7 @@ from qforge.runtime.program import Program
 
 
 def compile_qdq(path: Path, input_shapes: dict[str, tuple[int, ...]]) -> Executable:
-    shapes = ";".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in input_shapes.items())
-    return for_nominal_npu(lower(*import_qdq(BuildConfig(input=str(path), input_shapes=shapes))))
+    return for_nominal_npu(lower(*import_qdq(path, ModelSettings(input_shapes))))
 
 
 def for_nominal_npu(program: Program) -> Executable:

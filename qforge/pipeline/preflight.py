@@ -9,24 +9,25 @@ import onnx_ir as ir
 from qforge import lowering
 from qforge.analysis.node_types import check_types
 from qforge.analysis.user_metric import UserMetric, load_metric
-from qforge.config.schema import BuildConfig, ModelType
+from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMode
+from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.core.plan import Grid, IntType, QuantPlan
 from qforge.core.scheme import Integers, Scheme
 from qforge.engine import ops
-from qforge.engine.custom_ops import load_with_custom_ops
 from qforge.lowering.compiler import check_compiler_settings
+from qforge.lowering.hardware import Hardware
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.pipeline.protecting import with_decoding_on_cpu
+from qforge.pipeline.loading import load_input
 from qforge.pipeline.saved_build import RESTARTS, QuantizedModel, load_build
 from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.annotate import state_links
 from qforge.quant.auto.goal import read_goal
-from qforge.quant.imported import import_qdq
 from qforge.quant.method import check_methods
 from qforge.quant.placement import place_types
 from qforge.targets import select_target
+from qforge.targets.generic.c import wants_c
 from qforge.targets.target import Target
 
 
@@ -40,6 +41,8 @@ class Prepared:
     quantized: QuantizedModel | None
     """Set if the model came with its scales."""
     metric: UserMetric | None
+    hardware: Hardware | None
+    """What our own program is scheduled for; None if the build has none."""
 
 
 def prepare(config: BuildConfig) -> Prepared:
@@ -52,15 +55,17 @@ def prepare(config: BuildConfig) -> Prepared:
                 f"quant=auto: {target.scheme.name} has no mix of types to choose. Use quant=solve."
             )
         read_goal(config.quant, target.scheme, has_metric=metric is not None)
-    quantized, earlier = _load_quantized(config, target)
+    quantized, earlier = load_build(config) if config.model_type in RESTARTS else (None, None)
     warn_about_unused_settings(config, earlier)
     if quantized:
         model = unprotected = quantized.original
-        _refuse_foreign_types(config, quantized.plan, target.scheme)
     else:
-        unprotected = load_with_custom_ops(config, fenced=target.scheme.runs_custom_ops)
-        model = target.adapt(with_decoding_on_cpu(unprotected, config, target.scheme))
-    _refuse_unsupported(config, model, target)
+        model, unprotected, plan = load_input(config, target)
+        quantized = plan and QuantizedModel(model, model, plan)
+    if quantized:
+        _refuse_foreign_types(config, quantized.plan, target.scheme)
+    hardware = _hardware_to_lower_for(config, model, target)
+    _refuse_unsupported(config, model, target, lowered=hardware is not None)
     _check_processors(config, model)
     check_compiler_settings(config, model)
     if quantized:
@@ -69,16 +74,21 @@ def prepare(config: BuildConfig) -> Prepared:
         annotation = place_types(model.graph, config.quant, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
             check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
-    return Prepared(target, model, unprotected, quantized, metric)
+    return Prepared(target, model, unprotected, quantized, metric, hardware)
 
 
-def _load_quantized(config: BuildConfig, target: Target) -> tuple[QuantizedModel | None, BuildConfig | None]:
-    if config.model_type in RESTARTS:
-        return load_build(config)
-    if config.model_type == ModelType.QuantONNX:
-        model, plan = import_qdq(config, target.adapt)
-        return QuantizedModel(model, model, plan), None
-    return None, None
+def _hardware_to_lower_for(config: BuildConfig, model: ir.Model, target: Target) -> Hardware | None:
+    """A vendor's compiler may run what our simulator lacks, so a build does without it if it can."""
+    quant, name = config.quant, target.scheme.name
+    simulates = quant.precision_analysis and quant.precision_analysis_mode == PrecisionAnalysisMode.NPUBackend
+    is_needed = wants_c(config) or simulates
+    if target.hardware is None and is_needed:
+        raise UserError(f"{name} has no integer program, which compiler.emit_c and the NPUBackend mode need.")
+    reason = next(filter(None, map(lowering.why_unsupported, npu_nodes(model.graph))), None)
+    if reason and target.hardware and not (is_needed or target.needs_program):
+        events.note(f"There will be no .qfx, with its processors and its latency estimate: {reason}.")
+        return None
+    return target.hardware
 
 
 def _refuse_foreign_types(config: BuildConfig, plan: QuantPlan, scheme: Scheme) -> None:
@@ -108,13 +118,13 @@ def _import_plugins(config: BuildConfig) -> None:
     check_methods(config.quant)
 
 
-def _refuse_unsupported(config: BuildConfig, model: ir.Model, target: Target) -> None:
+def _refuse_unsupported(config: BuildConfig, model: ir.Model, target: Target, *, lowered: bool) -> None:
     on_target = target.unsupported(model)
     found = defaultdict(list)
     for node in npu_nodes(model.graph):
         if (
             reason := ops.why_unsupported(node)
-            or lowering.why_unsupported(node)
+            or (lowered and lowering.why_unsupported(node))
             or on_target.get(name_of(node))
         ):
             found[node.op_type, reason].append(repr(node.name))

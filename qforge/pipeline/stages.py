@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qforge.analysis.assessment import Assessment
-from qforge.analysis.build_data import open_data, placeholder
+from qforge.analysis.build_data import open_data
 from qforge.analysis.judge import appoint_judges
 from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config import BuildConfig, validate
@@ -21,8 +22,8 @@ from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
 from qforge.lowering.compiler import compile_model
-from qforge.lowering.reshaping import Quantized
 from qforge.models import resolve_model
+from qforge.pipeline.loading import at_shapes
 from qforge.pipeline.output_folder import files_in, staging
 from qforge.pipeline.planned_files import planned_files
 from qforge.pipeline.preflight import prepare
@@ -36,6 +37,7 @@ from qforge.report.records import Stopwatch, build_context, write_json
 from qforge.report.tensorboard import TensorBoardSink
 from qforge.reuse import reusing
 from qforge.targets.generic.c import write_c_if_asked
+from qforge.targets.handoff import made_up_sample
 from qforge.targets.target import Handoff
 
 _VERIFIED_SAMPLES = 2
@@ -97,25 +99,28 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
         network, outcome = find_plan(config, prepared, original, data, judges, stage)
         plan = outcome.plan
     with clock("export"):
-        QuantizedModel(original.model, network.model, plan).save(stage)
+        quantized = QuantizedModel(original.model, network.model, plan)
+        quantized.save(stage)
         qdq = to_qdq(network.model, plan)
         save_model(portable(qdq, plan), stage / QDQ_FILE)
     with clock("hand-off"):
-        samples = data.few or [placeholder(network.model)]
-        target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage)
+        samples = data.few or [made_up_sample(network.model, plan)]
+        steps = list(target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage) or ())
     with clock("lower"):
-        quantized = Quantized(config, original.model, network.model, plan, target.adapt)
-        compiled = compile_model(quantized, target.hardware, samples, stage)
-        write_c_if_asked(compiled.program, config, stage / "c")
+        compiled, reshaped = None, partial(at_shapes, config, target, quantized)
+        if prepared.hardware:
+            compiled = compile_model(network.model, plan, reshaped, config, prepared.hardware, samples, stage)
+            steps += [*write_c_if_asked(compiled.program, config, stage / "c"), compiled.next_step]
     with clock("evaluate"):
-        figures = dict(compiled.metrics)
+        figures = dict(compiled.metrics) if compiled else {}
         if not prepared.quantized:
             figures["protection"] = account(
                 prepared.unprotected, network.model, outcome, config.quant, target
             )
-        assessment = Assessment(config.quant, target.scheme, data, judges, network, plan, compiled.program)
+        program = compiled.program if compiled else None
+        assessment = Assessment(config.quant, target.scheme, data, judges, network, plan, program)
         metrics = write_findings(config, assessment, outcome, figures, stage)
     with clock("report"), expendable("report.html"):
-        write_report(Build(config, assessment, compiled, target.hardware, metrics, warnings), stage)
+        write_report(Build(config, assessment, compiled, metrics, warnings, steps), stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics

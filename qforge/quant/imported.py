@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.editing import Editor, made_by, remove_dead_code
 from qforge.core.errors import UserError
@@ -22,7 +21,7 @@ from qforge.core.operands import data_inputs, is_float
 from qforge.core.origins import describe
 from qforge.core.plan import Edge, Grid, LayerWeights, QuantPlan
 from qforge.core.rewriting import apply_rules
-from qforge.frontend import canonicalize
+from qforge.frontend import ModelSettings, canonicalize
 from qforge.frontend.loading import read_model
 from qforge.frontend.rules import activations, no_ops, normalization
 from qforge.frontend.rules.older_opsets import upgrade_opset
@@ -41,18 +40,15 @@ _OPERATOR_FORM = (
 
 
 def import_qdq(
-    config: BuildConfig, adapt: Callable[[ir.Model], ir.Model] | None = None
+    path: Path, settings: ModelSettings, adapt: Callable[[ir.Model], ir.Model] | None = None
 ) -> tuple[ir.Model, QuantPlan]:
-    """The graph and plan of `config.input`. `adapt` is the target's: the plan must follow its changes."""
-    if not config.input:
-        raise UserError("No model was given: set `input` to a Q/DQ ONNX file.")
-    options = replace(config.onnx_opt, disable_onnx_optimization=True, enable_onnxsim=False)
-    if config.onnx_opt.enable_onnxsim:
+    """`adapt` is the target's: the plan must follow its changes."""
+    options = replace(settings.onnx_opt, disable_onnx_optimization=True, enable_onnxsim=False)
+    if settings.onnx_opt.enable_onnxsim:
         events.warn("onnx_opt.enable_onnxsim is skipped for a QuantONNX model: it could change the weights.")
-    as_imported = replace(config, onnx_opt=options, model_type=ModelType.QuantONNX)
-    model = canonicalize(_read(Path(config.input)), as_imported)
+    model = canonicalize(_read(path), replace(settings, onnx_opt=options), quantized=True)
     apply_rules(model, no_ops.RULES)
-    if not config.onnx_opt.disable_onnx_optimization:
+    if not settings.onnx_opt.disable_onnx_optimization:
         apply_rules(model, [activations.fuse_activation, normalization.fuse_normalization])
 
     constants = ConstantImporter(model)

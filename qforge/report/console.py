@@ -82,7 +82,7 @@ class ConsoleSink(Sink):
         for label, value in rows:  # no table, which would cut or fold a long name
             self._console.print(Text.assemble((f"{label:<{width}}  ", "bold"), value))
         self._console.print(f"Files in {folder}:", style="bold")
-        shown = {file: what for name, what in _LANDMARKS.items() for file in files if file.endswith(name)}
+        shown = {file: what for name, what in _LANDMARKS.items() for file in files if name in file}
         if (folder / "tensorboard").is_dir():
             shown["tensorboard/"] = "curves: tensorboard --logdir this folder"
         for file, what in shown.items():
@@ -106,6 +106,9 @@ _LANDMARKS = {
     "ascend/model.deploy.onnx": "for ATC; the command is beside it",
     "gx/model.h": "for the GX board, from gxnpuc",
     "gx/model.pb": "for gxnpuc; its config is beside it",
+    "cpu_part.onnx": "what the CPU runs after the chip",
+    "gx/samples.txt": "your own samples, which gxnpuc needs; emptied once it has run",
+    "axera/check_inputs/": "your own data, from compiler.input_sample_dir",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
     "quant/layer_configs.json": "the types that were chosen by measurement",

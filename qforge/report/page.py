@@ -13,8 +13,8 @@ from qforge.analysis.distribution import DRAWN_WEIGHTS
 from qforge.analysis.survey import DRAWN_PER_SAMPLE
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
+from qforge.core.next_step import NextStep
 from qforge.lowering.compiler import Compiled
-from qforge.lowering.hardware import Hardware
 from qforge.models import DEMO
 from qforge.models.named import models_folder
 from qforge.quant.similarity import HEALTHY_DB
@@ -22,7 +22,6 @@ from qforge.report.charts import Axis
 from qforge.report.dashboards import emit_dashboards
 from qforge.report.figures import settings_of
 from qforge.report.layer_view import LayerView
-from qforge.report.next_steps import next_steps
 from qforge.report.privacy import PathHider
 from qforge.report.rendering import render
 from qforge.report.schedule_view import ScheduleView
@@ -36,16 +35,16 @@ _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
 class Build:
     config: BuildConfig
     assessment: Assessment
-    compiled: Compiled
-    hardware: Hardware
+    compiled: Compiled | None
     metrics: dict[str, Any]
     """What `metrics.json` holds."""
     warnings: Sequence[str]
+    steps: Sequence[NextStep]
 
 
 def write_report(build: Build, folder: Path) -> None:
     """Writes the page beside the build's other files, and tells TensorBoard the same."""
-    config, metrics = build.config, build.metrics
+    config, metrics, compiled = build.config, build.metrics, build.compiled
     as_data, layers = to_data(config), LayerView(build.assessment)
     without_paths = PathHider(as_data)
     settings, defaults = settings_of(as_data), settings_of(to_data(BuildConfig()))
@@ -60,12 +59,12 @@ def write_report(build: Build, folder: Path) -> None:
         protection=protection_lines(metrics),
         advice=without_paths(metrics["diagnoses"]),
         warnings=without_paths(list(build.warnings)),
-        steps=list(next_steps(folder)),
+        steps=build.steps,
         layers=layers,
         errors=_error_chart(layers),
         precisions=_precisions(layers),
-        schedule=ScheduleView(build.compiled.executable.groups[0].variants[0], build.hardware),
-        hardware=build.hardware,
+        schedule=compiled and ScheduleView(compiled.executable.groups[0].variants[0], compiled.hardware),
+        hardware=compiled and compiled.hardware,
         changed={key: without_paths(value) for key, value in settings.items() if value != defaults.get(key)},
         drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
         healthy_db=HEALTHY_DB,

@@ -32,9 +32,17 @@ class Handoff:
 
 
 class Target:
-    """A scheme, a list of limits and an NPU to schedule for. Subclass it to write a vendor's files."""
+    """A scheme, a list of limits and an NPU to schedule for. Subclass it to write a vendor's files.
 
-    def __init__(self, scheme: Scheme, limits: Sequence[Limit] = (), hardware: Hardware = NOMINAL) -> None:
+    Without `hardware`, its models never go through our lowering.
+    """
+
+    needs_program = False
+    """Whether an op that our lowering lacks stops the build, and does not merely cost it the .qfx."""
+
+    def __init__(
+        self, scheme: Scheme, limits: Sequence[Limit] = (), hardware: Hardware | None = NOMINAL
+    ) -> None:
         self.scheme, self.limits, self.hardware = scheme, limits, hardware
 
     def adapt(self, model: ir.Model) -> ir.Model:

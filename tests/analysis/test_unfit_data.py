@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -9,9 +10,10 @@ from qforge.config import load_config
 from qforge.core.errors import UserError
 from qforge.core.graph import input_specs
 from qforge.data import open_calibration
+from qforge.engine.custom_ops import load_model
 from qforge.engine.device import open_device
 from qforge.engine.network import Network
-from qforge.frontend import load_model
+from qforge.frontend import ModelSettings
 from qforge.models import DEMO, DEMO_CALIBRATION, DEMO_HELD_OUT
 from qforge.pipeline import stages
 from tests.analysis.builds import weights
@@ -23,7 +25,7 @@ DIGITS = [f"input={DEMO.path}", f"calibration.dataset={DEMO_CALIBRATION}", "cali
 
 def check(*overrides):
     config = load_config(list(overrides))
-    network = Network(load_model(config), open_device("cpu"))
+    network = Network(load_model(Path(config.input), ModelSettings.of(config)), open_device("cpu"))
     refuse_unfit_data(config, network, open_calibration(config, input_specs(network.model)), None)
 
 

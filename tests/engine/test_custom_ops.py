@@ -11,6 +11,7 @@ import torch
 from qforge.core.errors import UserError
 from qforge.engine.ops import register_op, registry
 from qforge.pipeline import stages
+from qforge.runtime.session import InferenceSession
 from qforge.targets.ascend.operators import load_definitions
 from tests.analysis.builds import normal, project, sqnr, weights
 from tests.targets.ascend.chip import attributes, run_deploy
@@ -55,6 +56,12 @@ def custom(tmp_path, monkeypatch):
     return project(tmp_path, ir.from_proto(proto), normal(32, x=(1, 3)))
 
 
+def on_every_sample(custom):
+    """Uniform types, with ranges that clip none of the samples."""
+    np.save(custom.folder / "others.npy", np.float32(np.random.default_rng(2).uniform(-1, 1, (8, 3))))
+    return {"quant__protect": False, "eval__dataset": custom.folder / "others.npy"}
+
+
 def by_hand(samples):
     a = np.concatenate([sample["x"] for sample in samples]) @ CONSTANTS["w1"]
     return np.maximum(IN_NUMPY["GateCustom"](a, CONSTANTS["shift"], 1.5)[0], 0) @ MIXING @ CONSTANTS["w2"]
@@ -65,7 +72,11 @@ def test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole(custom):
     definition.write_text(json.dumps(GATE))
     ascend = {"target_hardware": "ASCEND910B", "ascend__operators": [str(definition)]}
     custom.build(
-        **ascend, ascend__layer_cases=True, quant__enable_balancing=True, quant__enable_equalization=True
+        **ascend,
+        **on_every_sample(custom),
+        ascend__layer_cases=True,
+        quant__enable_balancing=True,
+        quant__enable_equalization=True,
     )
     simulated = custom.run(out / "compiled.qfx")["y"]
     assert sqnr(by_hand(custom.samples), simulated) > 25
@@ -86,7 +97,7 @@ def test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole(custom):
 
 
 def test_elsewhere_they_become_standard_ops(custom):
-    custom.build(quant__activation_bits=16)
+    custom.build(**on_every_sample(custom), quant__activation_bits=16)
     assert sqnr(by_hand(custom.samples), custom.run(custom.folder / "out/axera/model.qdq.onnx")["y"]) > 25
 
 
@@ -94,3 +105,13 @@ def test_a_function_that_cannot_be_traced_is_named(custom):
     register_op("GateCustom", domain="my")(lambda node: lambda x, shift: x.no_such_method())
     with pytest.raises(UserError, match=r"'gate' \(my::GateCustom\) cannot be traced.*no_such_method"):
         stages.check(custom.config())
+
+
+@pytest.mark.parametrize("target", ["generic", "ASCEND910B"])
+def test_they_take_extra_shapes(custom, target):
+    processors = [{"tensor_name": "x", "src_extra_shapes": [{"shape": [3, 3]}]}]
+    out = custom.build(target_hardware=target, input_processors=processors).output_dir
+    rows = np.concatenate([sample["x"] for sample in custom.samples[:3]])
+    (found,) = InferenceSession(str(out / "compiled.qfx")).run(None, {"x": rows}, shape_group=1)
+    np.testing.assert_array_equal(found, custom.run(out / "compiled.qfx")["y"][:3])
+    assert sqnr(by_hand(custom.samples[:3]), found) > 15

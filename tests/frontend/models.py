@@ -7,7 +7,7 @@ import onnxruntime
 
 from qforge.config.schema import BuildConfig, OnnxOptimizeOption
 from qforge.core.graph import OPSET, input_specs, on_cpu
-from qforge.frontend import canonicalize
+from qforge.frontend import ModelSettings, canonicalize
 
 
 def build(text, opset=21, **constants):
@@ -24,7 +24,7 @@ def build(text, opset=21, **constants):
 
 
 def config(onnx_opt=None, **settings):
-    return BuildConfig(onnx_opt=OnnxOptimizeOption(**onnx_opt or {}), **settings)
+    return ModelSettings.of(BuildConfig(onnx_opt=OnnxOptimizeOption(**onnx_opt or {}), **settings))
 
 
 def canonical(proto, **settings):

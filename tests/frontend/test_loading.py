@@ -1,12 +1,16 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
 
+from qforge.config.schema import BuildConfig
 from qforge.core.errors import UserError
 from qforge.core.graph import constant_of
-from qforge.frontend import load_model, original_names, original_op_types, save_model, storage
+from qforge.frontend import canonicalize, original_names, original_op_types, read_model, save_model, storage
 from qforge.frontend.reference import ReferenceSession
+from qforge.pipeline.loading import load_input
 from tests.frontend.models import build, config, equivalent, ops, random_feed, run
 
 DENSE = """g (float[1,256] x) => (float[1,128] y) {
@@ -21,7 +25,7 @@ def dense():
 
 
 def load(path, **settings):
-    return load_model(config(input=str(path), **settings))
+    return canonicalize(read_model(Path(path)), config(**settings))
 
 
 def save_external(folder):
@@ -58,7 +62,7 @@ def test_a_folder_or_no_input_is_refused(tmp_path):
     with pytest.raises(UserError, match="Cannot read"):
         load(tmp_path)
     with pytest.raises(UserError, match="No model"):
-        load("")
+        load_input(BuildConfig(), None)
 
 
 def test_a_compiled_axera_model_is_recognised_under_any_name(tmp_path):

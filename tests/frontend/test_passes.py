@@ -3,7 +3,6 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from qforge.config.schema import ModelType
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.graph import input_specs, npu_outputs, on_cpu, shape_of
 from qforge.core.rewriting import rule
@@ -163,7 +162,7 @@ def test_quantized_models_need_their_own_model_type():
     proto = build(text, codes=np.int8([1, 2]), scale=0.5)
     with pytest.raises(UserError, match="model_type to QuantONNX"):
         canonical(proto)
-    assert ops(canonical(proto, model_type=ModelType.QuantONNX)) == ["DequantizeLinear", "Mul"]
+    assert ops(canonicalize(ir.from_proto(proto), quantized=True)) == ["DequantizeLinear", "Mul"]
 
 
 def test_fp16_model_computes_in_fp32_behind_its_declared_types():

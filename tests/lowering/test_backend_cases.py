@@ -2,10 +2,9 @@
 
 import pytest
 
-from qforge.config.schema import BuildConfig
 from qforge.core.graph import name_of
 from qforge.core.plan import QuantPlan
-from qforge.frontend import canonicalize
+from qforge.frontend import ModelSettings, canonicalize
 from qforge.lowering import lower, lowering_methods
 from qforge.runtime.simulator import run
 from tests.backend_cases import check_each
@@ -23,7 +22,7 @@ EXCEPTIONS = {
         "the case counts cells beyond the padding; ONNX's other ceil_mode cases and ONNX Runtime do not"
     ),
 }
-UNCHECKED = BuildConfig()  # the cases bring their own expected values
+UNCHECKED = ModelSettings()  # the cases bring their own expected values
 UNCHECKED.onnx_opt.disable_transformation_check = True
 
 

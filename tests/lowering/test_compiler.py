@@ -3,6 +3,7 @@
 import csv
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -27,11 +28,13 @@ from qforge.config.schema import (
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.graph import move_to_cpu
+from qforge.core.scheme import Scheme
 from qforge.export.qdq import to_qdq
-from qforge.frontend import load_model
+from qforge.lowering import lower
 from qforge.lowering.compiler import check_compiler_settings, compile_model
-from qforge.lowering.reshaping import Quantized
 from qforge.lowering.schedule import schedule
+from qforge.pipeline.loading import at_shapes, load_input
+from qforge.pipeline.saved_build import QuantizedModel
 from qforge.quant.equalize.regions import Region
 from qforge.quant.equalize.rescaler import Rescaler
 from qforge.runtime.bin_files import run_files
@@ -39,6 +42,7 @@ from qforge.runtime.executable import Variant
 from qforge.runtime.instructions import Instruction, Memory
 from qforge.runtime.session import InferenceSession
 from qforge.runtime.simulator import run, run_with_processors
+from qforge.targets.target import Target
 from tests.lowering.plans import S8, plan_for, proto_of, sample_for
 from tests.lowering.scheduling import npu
 
@@ -46,6 +50,7 @@ CONVS = """g (float[1,4,24,24] x) => (float[1,4,24,24] y) {
     a = Conv<pads=[1,1,1,1]>(x, u)  b = Conv<pads=[1,1,1,1]>(a, v)  s = Sigmoid(b)  y = Conv(s, w)
 }"""
 BAKED = "g (float[1,4,24,24] x) => (float[] y) { a = Conv(x, w)  y = Reshape(a, flat) }"
+ANY_CHIP = Target(Scheme("any"))
 ROOMY = npu(1 << 20)
 
 
@@ -59,14 +64,18 @@ class Build:
         self.config = BuildConfig(input=str(folder / "model.onnx"), compiler=CompilerConfig(**compiler))
         self.config.input_processors = [processor] if processor else []
         self.config.onnx_opt.disable_transformation_check = True
-        original = load_model(self.config)
+        original = load_input(self.config, ANY_CHIP).model
         self.model = equalize(original) if equalize else original
         self.sample = sample_for(self.model)
         self.plan = plan_for(self.model, self.sample, weights=weights)
         with events.listening(heard := events.Recorder()):
             check_compiler_settings(self.config, original)
-            quantized = Quantized(self.config, original, self.model, self.plan, lambda model: model)
-            compiled = compile_model(quantized, hardware, [self.sample], folder)
+            reshaped = partial(
+                at_shapes, self.config, ANY_CHIP, QuantizedModel(original, self.model, self.plan)
+            )
+            compiled = compile_model(
+                self.model, self.plan, reshaped, self.config, hardware, [self.sample], folder
+            )
         self.heard, self.folder, self.path = heard, folder, folder / "compiled.qfx"
         self.program, self.metrics = compiled.program, compiled.metrics
         self.variants = compiled.executable.groups[0].variants
@@ -247,9 +256,7 @@ def test_an_imported_model_takes_extra_shapes(build, tmp_path):
     built = build()
     ir.save(to_qdq(built.model, built.plan), tmp_path / "qdq.onnx")
     config = replace(built.config, input=str(tmp_path / "qdq.onnx"), model_type=ModelType.QuantONNX)
-    small = Quantized(config, built.model, built.model, built.plan, lambda m: m).lower_at(
-        {"x": (1, 4, 12, 10)}
-    )
+    small = lower(*at_shapes(config, ANY_CHIP, None, {"x": (1, 4, 12, 10)}))
     corner = run(small, {"x": built.sample["x"][:, :, :12, :10]})["y"]
     np.testing.assert_array_equal(corner[..., :10, :8], run(built.program, built.sample)["y"][..., :10, :8])
 
@@ -378,8 +385,9 @@ def test_idle_settings_warn(build):
 def test_npu_perf_writes_a_trace_and_a_table_in_which_names_stay_text(build, tmp_path):
     built, name = build(npu_perf=True), '=1+1,"x"\n<b>'
     built.model.graph[3].name = name
-    quantized = Quantized(built.config, built.model, built.model, plan_for(built.model, built.sample), None)
-    compiled = compile_model(quantized, ROOMY, [], tmp_path)
+    compiled = compile_model(
+        built.model, plan_for(built.model, built.sample), None, built.config, ROOMY, [], tmp_path
+    )
     folder = tmp_path / "compiler/debug/subgraph_npu_0/b1"
     spans = [
         each for each in json.loads((folder / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"

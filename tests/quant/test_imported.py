@@ -3,14 +3,14 @@ import onnx_ir as ir
 import pytest
 from onnxruntime import quantization as ort
 
-from qforge.config.schema import BuildConfig, DataType, LayerConfig, ModelType
+from qforge.config.schema import BuildConfig, DataType, LayerConfig
 from qforge.core.errors import UserError
 from qforge.core.graph import constant_of, has_weights
 from qforge.core.plan import Edge, Grid, QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
-from qforge.frontend import canonicalize, save_model
+from qforge.frontend import ModelSettings, canonicalize, save_model
 from qforge.quant.imported import import_qdq
 from qforge.targets import select_target
 from tests.export.models import U8, as_written, classifier, detector, feed_for, op_types, plan_for, run
@@ -22,7 +22,7 @@ def imported(model, folder, adapt=None):
     if isinstance(model, ir.Model):
         save_model(model, folder / "given.onnx")
         model = folder / "given.onnx"
-    return import_qdq(BuildConfig(input=str(model), model_type=ModelType.QuantONNX), adapt)
+    return import_qdq(model, ModelSettings(), adapt)
 
 
 def assert_same_outputs(given, model, plan, tolerance=0.0):

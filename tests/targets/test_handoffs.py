@@ -58,3 +58,14 @@ def test_the_cpus_part_finishes_what_the_chips_part_starts(tmp_path, heard, chip
     found = ReferenceSession(tmp_path / folder / "cpu_part.onnx").run({"head": on_chip["head"]})
     assert list(found) == ["y"]
     np.testing.assert_array_equal(found["y"], expected["y"])
+
+
+def test_what_gxnpuc_has_compiled_needs_no_command_and_no_samples(tmp_path):
+    compiler = tmp_path / "gxnpuc"
+    compiler.write_text(
+        '#!/bin/sh\nif [ "$1" = -q ]; then test -s samples.txt && echo [] > quant.yaml; fi\ntouch model.h\n'
+    )
+    compiler.chmod(0o755)
+    _, (step, _), files = hand_off(tmp_path / "a", "APUS", compiler=str(compiler))
+    assert "has compiled gx/model.h" in step.text and not step.command
+    assert files == hand_off(tmp_path / "b", "APUS", seed=2, compiler=str(compiler))[2]

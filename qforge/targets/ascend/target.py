@@ -83,6 +83,7 @@ class AscendTarget(Target):
             )
         if config.quant.conv_bias_data_type == DataType.FP32:
             raise UserError(f"quant.conv_bias_data_type: {family} adds a quantized layer's bias in S32 only.")
+        self.needs_program = config.ascend.layer_cases
         self._operators = CustomOperators(config.ascend)
 
     def unsupported(self, model: ir.Model) -> dict[str, str]:

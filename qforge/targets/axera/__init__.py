@@ -25,6 +25,8 @@ from qforge.targets.target import Handoff, Target
 
 
 class AxeraTarget(Target):
+    needs_program = True  # types are chosen by its latency
+
     def __init__(self, config: BuildConfig) -> None:
         self.chip = chip = CHIPS[config.target_hardware.upper()]
         npu = NPUS[chip.name]

@@ -1,0 +1,87 @@
+"""The one way from `config.input` to a model for the target, at its main shapes and at any others."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from qforge.config.schema import BuildConfig, ModelType
+from qforge.core.editing import Editor
+from qforge.core.errors import UserError
+from qforge.core.graph import constant_of, has_weights, name_of, npu_nodes, shape_of
+from qforge.core.plan import QuantPlan
+from qforge.engine.custom_ops import load_model
+from qforge.frontend import ModelSettings
+from qforge.lowering.compiler import InputShapes
+from qforge.pipeline.protecting import with_decoding_on_cpu
+from qforge.pipeline.saved_build import QuantizedModel
+from qforge.quant.imported import import_qdq
+from qforge.targets.target import Target
+
+
+class Loaded(NamedTuple):
+    model: ir.Model
+    """Canonical, and rewritten to the target's limits."""
+    unprotected: ir.Model
+    """`model` before its decoding was moved to the CPU, and before the target's rewrites."""
+    plan: QuantPlan | None = None
+    """Set if the model came with its scales."""
+
+
+def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None = None) -> Loaded:
+    if not config.input:
+        raise UserError("No model was given: set `input` to an ONNX file.")
+    path, settings = Path(config.input), ModelSettings.of(config)
+    if shapes:
+        options = replace(settings.onnx_opt, save_tensors_data=False)  # that file is the main shapes'
+        settings = replace(settings, input_shapes={**settings.input_shapes, **shapes}, onnx_opt=options)
+    if config.model_type == ModelType.QuantONNX:
+        model, plan = import_qdq(path, settings, target.adapt)
+        return Loaded(model, model, plan)
+    model = load_model(path, settings, fenced=target.scheme.runs_custom_ops)
+    return Loaded(target.adapt(with_decoding_on_cpu(model, config, target.scheme)), model)
+
+
+def at_shapes(
+    config: BuildConfig, target: Target, built: QuantizedModel, shapes: InputShapes
+) -> tuple[ir.Model, QuantPlan]:
+    """Loads the model again. The frontend's names are stable, so one plan and one set of weights serve."""
+    model, _, plan = load_input(config, target, shapes)
+    if plan is None:
+        _require_same_layers(built.original.graph, model.graph)
+        _carry_over_graph_passes(built, model)
+    return model, plan or built.plan
+
+
+def _require_same_layers(main_graph: ir.Graph, other_graph: ir.Graph) -> None:
+    def layers(graph: ir.Graph) -> dict[str, object]:
+        return {
+            name_of(node): (
+                node.op_type,
+                [value.name for value in node.outputs],
+                [value.name for value in node.inputs if value is not None and value.const_value is None],
+                has_weights(node) and shape_of(node.inputs[1]),
+            )
+            for node in npu_nodes(graph)
+        }
+
+    main, other = layers(main_graph), layers(other_graph)
+    if differing := [name for name in main | other if main.get(name) != other.get(name)]:
+        raise UserError(
+            f"the optimized graph differs at the node {differing[0]!r}, so the main shapes' scales "
+            "do not apply. Build this shape by itself, with input_shapes."
+        )
+
+
+def _carry_over_graph_passes(built: QuantizedModel, model: ir.Model) -> None:
+    before, after = ({node.name: node for node in each.graph} for each in (built.original, built.model))
+    edit = Editor(model)
+    for node in npu_nodes(model.graph):
+        for index, (old, new) in enumerate(
+            zip(before[node.name].inputs, after[node.name].inputs, strict=True)
+        ):
+            was, now = constant_of(old), constant_of(new)
+            if was is not None and now is not None and now is not was and not np.array_equal(was, now):
+                node.replace_input_with(index, edit.at(node).constant(now, like=new))
