@@ -1,5 +1,7 @@
 """YOLO11 in small, through the whole pipeline. Boxes and scores are judged apart."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,10 @@ def detector(folder, text):
     return project(folder, model, normal(image=(1, 3, 16, 16)))
 
 
+def area(outputs):
+    return outputs["kept"][:, 2] @ outputs["kept"][:, 3]
+
+
 def assert_both_survive(made: Project, boxes, scores):
     session = ReferenceSession(made.model, ["boxes", "scores"])
     exact = [session.run(sample) for sample in made.samples]
@@ -66,22 +72,22 @@ def assert_both_survive(made: Project, boxes, scores):
 @pytest.mark.parametrize("target", TARGETS)
 def test_cut_before_the_join(tmp_path, target):
     made = detector(tmp_path, JOINED)
-    result = made.build(output_names=["boxes", "scores"], quant__check=1, **TARGETS[target])
+    result = made.build(
+        output_names=["boxes", "scores"], quant__check=1, quant__protect=False, **TARGETS[target]
+    )
     assert result.metrics["diagnoses"] == []
     for file in (*FILES, "axera/model.qdq.onnx"):
         assert_both_survive(made, **made.run(result.output_dir / file))
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_uncut_it_loses_its_scores_until_the_advice_is_taken(tmp_path, target):
+def test_uncut_it_keeps_its_scores_and_the_vendor_gets_the_part_before_the_decoding(tmp_path, target):
     made = detector(tmp_path, JOINED)
-    result = made.build(**TARGETS[target])
-    [advice] = result.metrics["diagnoses"]
-    slices = result.metrics["outputs"]["found"]["slices"]
+    slices = made.build(quant__protect=False, **TARGETS[target]).metrics["outputs"]["found"]["slices"]
     assert slices["boxes"]["sqnr_db"] > 30 and slices["scores"]["sqnr_db"] < 1
-    assert '{"layer_names": ["join"], "data_type": "FP32"}' in advice["config"][0]
 
-    made.build(quant__layer_configs=[{"layer_names": ["join"], "data_type": "FP32"}], **TARGETS[target])
+    result = made.build(**TARGETS[target])
+    assert list(made.run(result.output_dir / "axera/model.qdq.onnx")) == ["h1", "h2"]
     for file in FILES:
         assert_both_survive(made, *np.split(made.run(result.output_dir / file)["found"], [4], 1))
 
@@ -96,15 +102,15 @@ def test_with_nms_on_the_cpu(tmp_path, monkeypatch, target):
     analysis = {"quant__precision_analysis": True, "quant__precision_analysis_mode": "NPUBackend"}
     result = made.build(eval__metric=f"area_{target}:area", **analysis, **TARGETS[target])
     metrics, exact = result.metrics, made.run()["kept"]
-    assert metrics["outputs"]["rows"]["sqnr_db"] > 30 and metrics["outputs"]["scores"]["sqnr_db"] > 25
+    assert metrics["outputs"]["h1"]["sqnr_db"] > 30 and metrics["verdict"] == "good"
     assert metrics["varying_outputs"]["kept"]["identical"] == 0 and len(exact) > 20
-    assert metrics["metric"]["area"]["float"] == pytest.approx(exact[:, 2] @ exact[:, 3], rel=1e-4)
+    held_out = replace(made, samples=made.samples[3::4])
+    assert metrics["metric"]["area"]["float"] == pytest.approx(area(held_out.run()), rel=1e-4)
     for file in FILES:
         kept = made.run(result.output_dir / file)["kept"]
         assert np.mean(np.abs(exact[:, None] - kept).max(2).min(1) < 20) > 0.8
-        assert metrics["metric"]["area"]["quantized"] == pytest.approx(kept[:, 2] @ kept[:, 3], rel=0.03)
-    npu_part = made.run(result.output_dir / "axera/model.qdq.onnx")
-    assert_both_survive(made, npu_part["rows"].transpose(0, 2, 1), npu_part["scores"])
+        found = area(held_out.run(result.output_dir / file))
+        assert metrics["metric"]["area"]["quantized"] == pytest.approx(found, rel=0.03)
 
     again = made.build("again", input=result.output_dir, model_type="QuantAxModel", **TARGETS[target])
     assert (again.output_dir / "compiled.qfx").read_bytes() == (

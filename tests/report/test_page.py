@@ -2,19 +2,17 @@ import html
 import itertools
 import re
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis, as_data
-from qforge.config.schema import BuildConfig
 from qforge.lowering.hardware import NOMINAL
+from qforge.pipeline import stages
 from qforge.report.charts import Axis
 from qforge.report.next_steps import next_steps
 from qforge.report.schedule_view import ScheduleView
-from qforge.report.verdict import advice, verdict_of
 from qforge.runtime.instructions import Memory
 from qforge.runtime.program_file import load_executable
 from tests.analysis.builds import normal, project, small_cnn, table_rows
@@ -29,56 +27,19 @@ def section(build, name):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", inside)).split())
 
 
-def metrics_with(sqnr_db, **more):
-    return {
-        "samples": 10,
-        "measured_on": "held-out",
-        "outputs": {"y": {"sqnr_db": 50, "cosine": 1}, "z": {"sqnr_db": sqnr_db, "cosine": 0.9}},
-        "sizes": {"weight_bytes": 0, "float_weight_bytes": 0},
-        "latency_ms": 1,
-        "program": {"hardware": "an NPU", "variants": [{"batch": 1}]},
-        "diagnoses": [],
-    } | more
-
-
-@pytest.mark.parametrize(
-    ("metrics", "grade"),
-    [
-        (metrics_with(20), "good"),
-        (metrics_with(19.9), "poor"),
-        (metrics_with(30, top1=63.4, float_top1=64.4, agreement=99), "good"),
-        (metrics_with(30, top1=63.3, float_top1=64.4, agreement=99), "poor"),
-        (metrics_with(None), "unknown"),
-        (metrics_with(30, outputs={}), "unknown"),
-    ],
-)
-def test_the_verdict_goes_by_the_worst_output_and_top1(metrics, grade):
-    assert verdict_of(metrics).grade == grade
-
-
-def test_an_unexplained_loss_gets_the_remedies_that_are_untried():
-    def overrides(sqnr_db, **quant):
-        config, metrics = BuildConfig(), metrics_with(sqnr_db)
-        config.quant = replace(config.quant, **quant)
-        return [each["overrides"][0] for each in advice(verdict_of(metrics), metrics, config)]
-
-    assert overrides(5) == ["quant.enable_solver=true", "quant.precision_analysis=true"]
-    assert overrides(5, enable_brecq=True) == ["quant.precision_analysis=true"]
-    assert overrides(30) == []
-
-
 def test_the_same_build_gives_the_same_page_and_it_states_the_metrics(tmp_path):
     cnn = small_cnn(tmp_path)
     build, again = cnn.build("a"), cnn.build("b")
     assert (build.output_dir / "report.html").read_bytes() == (again.output_dir / "report.html").read_bytes()
     verdict = section(build, "verdict")
     assert f"{build.metrics['outputs']['y']['sqnr_db']:.1f} dB" in verdict
-    assert f"{build.metrics['latency_ms']:.3g} ms" in verdict and "on 8 calibration samples" in verdict
+    assert f"{build.metrics['latency_ms']:.3g} ms" in verdict and "On 2 held-out samples" in verdict
+    assert verdict.startswith("Good:")
     assert re.findall(r"\((\d) samples?\)", section(build, "errors")) == ["4", "1"]
 
 
 def test_the_precision_analysis_is_used_and_its_remedy_shown(tmp_path):
-    build = small_cnn(tmp_path, outlier=300).build(quant__precision_analysis=True)
+    build = small_cnn(tmp_path, outlier=300).build(quant__precision_analysis=True, quant__protect=False)
     assert "(4 samples, from the precision analysis)" in section(build, "errors")
     analysed = table_rows(build.output_dir / "quant/debug/precision_analysis_table.txt")
     assert min(analysed, key=lambda name: analysed[name]["Cosin"]) == "second"
@@ -88,6 +49,15 @@ def test_the_precision_analysis_is_used_and_its_remedy_shown(tmp_path):
         assert all(
             line in section(build, "warnings") for line in diagnosis["overrides"] + diagnosis["config"]
         )
+
+
+def test_the_page_names_no_folder_and_keeps_the_warnings_of_reading_the_config(tmp_path):
+    config = small_cnn(tmp_path / "secret").config(work_dir=tmp_path / "secret/work")
+    build = stages.build(config, [f"{tmp_path}/secret/data has an odd file."])
+    assert "…/data has an odd file" in section(build, "warnings") and "…/model.onnx" in section(
+        build, "settings"
+    )
+    assert "secret" not in (build.output_dir / "report.html").read_text(encoding="utf-8")
 
 
 def test_each_layer_shows_the_types_that_it_got_and_warnings_are_kept(tmp_path):
@@ -102,7 +72,7 @@ def test_a_build_without_data_says_so_and_draws_no_errors(tmp_path):
     cnn = small_cnn(tmp_path)
     given = cnn.build("first").output_dir / "quant/model.qdq.onnx"
     build = cnn.build(input=given, model_type="QuantONNX", calibration__dataset=None)
-    assert "Accuracy was not measured There was no data." in section(build, "verdict")
+    assert "No verdict: there was no data" in section(build, "verdict")
     assert "U8 × S8 3 layers" in section(build, "layers")
     assert 'id="errors"' not in (build.output_dir / "report.html").read_text(encoding="utf-8")
 

@@ -5,13 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
+from qforge.analysis.judge import Judge, Purpose
 from qforge.config.auto import AutoSettings
-from qforge.config.schema import BuildConfig, QuantConfig
+from qforge.config.schema import QuantConfig
 from qforge.core.plan import Edge
 from qforge.engine.network import Network
 from qforge.export.qdq import to_qdq
 from qforge.frontend.reference import ReferenceSession
-from qforge.quant.auto import choose_precision_mix
+from qforge.pipeline.quantizing import Referee
+from qforge.quant.auto.goal import read_goal
+from qforge.quant.auto.search import Search
 from qforge.targets.axera.chips import CHIPS
 from tests.graphs import CPU, parse
 
@@ -49,12 +52,28 @@ def token_samples(count=16):
     return [{"ids": ids} for ids in np.random.default_rng(0).integers(500, size=(count, 12))]
 
 
+class Measuring(Referee):
+    """With a function of the plan in place of the user's metric."""
+
+    metric = None
+
+    def scores(self, plan, quick=False):
+        return super().scores(plan, quick) | ({"metric": self.metric(plan)} if self.metric else {})
+
+
+def referee_for(network, samples):
+    return Measuring(Judge(Purpose.of(network, samples[:4], {}, "auto"), samples), network)
+
+
 def auto(model, samples, scheme=AX650, judge=None, quant=None, seed=0, **goal):
-    settings = QuantConfig(enable_auto=True, auto=AutoSettings(**goal), **(quant or {}))
-    config = BuildConfig(quant=settings, seed=seed)
-    return choose_precision_mix(
-        Network(model, CPU), samples, config, scheme, judge, Path(tempfile.gettempdir())
-    )
+    """The last quarter of the samples judges."""
+    settings = QuantConfig(enable_auto=True, protect=False, auto=AutoSettings(**goal), **(quant or {}))
+    network, cut = Network(model, CPU), len(samples) * 3 // 4
+    referee = referee_for(network, samples[cut:])
+    referee.metric, aim = judge, read_goal(settings, scheme, has_metric=judge is not None)
+    return Search(
+        network, samples[:cut], settings, scheme, aim, referee, seed, Path(tempfile.gettempdir())
+    ).run()
 
 
 def input_type(plan, node):

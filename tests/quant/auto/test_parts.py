@@ -1,44 +1,61 @@
-from itertools import product
+from itertools import pairwise
+from operator import le
 
 import numpy as np
 import pytest
-from qforge.quant.auto.holdout import Holdout, split
-from qforge.quant.auto.knapsack import pick
 
+from qforge.config.auto import AutoSettings
 from qforge.config.schema import QuantConfig
-from qforge.core.plan import Edge, Grid, IntType, QuantPlan
+from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.network import Network
-from qforge.quant.auto.choices import Choices
-from qforge.quant.auto.costs import bit_operations, macs
+from qforge.quant.auto.choices import Choices, Widths
+from qforge.quant.auto.costs import Accountant, bit_operations, macs
 from qforge.quant.auto.drafts import Drafts
-from qforge.quant.auto.sensitivity import measure_noise
+from qforge.quant.auto.ladder import Ladder, Prices
+from qforge.quant.auto.sensitivity import Source, measure_noise
 from qforge.quant.seeds import seeded
 from tests.graphs import CPU, GENERIC, calibrated, parse, random_samples
-from tests.quant.auto.mixes import AX650, attention_block, outlier_chain, runtime_sqnr_db, token_samples
+from tests.quant.auto.mixes import (
+    AX650,
+    attention_block,
+    outlier_chain,
+    referee_for,
+    runtime_sqnr_db,
+    token_samples,
+)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_the_knapsack_agrees_with_trying_everything(seed):
-    rng = np.random.default_rng(seed)
-    counts = rng.integers(1, 4, 5).tolist()
-    cost, noise = rng.random(sum(counts)), 10 ** rng.uniform(-12, 0, sum(counts))
-    allowed = 10 ** rng.uniform(-4, 0)
-    runs = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    fitting = [list(mix) for mix in product(*runs) if noise[list(mix)].sum() <= allowed]
-    assert pick(counts, cost, [(noise, allowed)]) == min(
-        fitting, key=lambda mix: cost[mix].sum(), default=None
-    )
+@pytest.mark.parametrize("seed", range(10))
+def test_each_mix_of_the_ladder_is_wider_than_the_last_and_keeps_to_the_budget(seed):
+    rng, model = np.random.default_rng(seed), outlier_chain()
+    choices = Choices(model.graph, QuantConfig(enable_auto=True, weight_bits=4), GENERIC)
+    accountant = Accountant(model, choices.floor, None)
+    noise = {
+        Source(node, part, bits): rng.random() / bits**4
+        for node in choices.options
+        for part in Widths._fields
+        for bits in (4, 8)
+    }
+
+    def size(mix):
+        return sum(accountant.of_option(node, widths)["size_mb"] for node, widths in mix.items())
+
+    prices, room = Prices(choices, accountant, {"bit_operations": 1e6}, None), rng.uniform(0, 1e-3)
+    ladder = Ladder(choices, prices, noise, {"size_mb": room})
+    mixes = [ladder.mix(height) for height in range(len(ladder.rungs) + 1)]
+    assert all(a != b and all(map(le, a[n], b[n])) for a, b in pairwise(mixes) for n in a)
+    assert size(mixes[-1]) - size(mixes[0]) <= room
+    assert Ladder(choices, prices, noise, {}).mix(1000) == choices.widest
 
 
-def test_predicted_noise_is_what_each_rounding_causes_alone(tmp_path):
+def test_predicted_noise_is_what_each_rounding_causes_alone():
     model = outlier_chain()
-    network, samples, settings = Network(model, CPU), random_samples(model, 16), QuantConfig()
+    network, samples = Network(model, CPU), random_samples(model, 16)
+    settings = QuantConfig(auto=AutoSettings(probes=400))
     choices = Choices(model.graph, settings, GENERIC)
-    drafts = Drafts(network, choices, samples, settings, 0, tmp_path)
+    drafts = Drafts(network, choices, samples, settings)
     with seeded(0, "test"):
-        noise = measure_noise(
-            network, choices, drafts, samples, Holdout(network, samples, {}).energies, 400, 1e9
-        )
+        noise = measure_noise(network, choices, drafts, samples, ["y"], settings)
     full = drafts.rough(choices.narrowest)
     assert len(noise) == 6 + 4 + 1
     for (node, part, _), predicted in noise.items():
@@ -48,45 +65,27 @@ def test_predicted_noise_is_what_each_rounding_causes_alone(tmp_path):
             "weight": QuantPlan(weights={n: w for n, w in full.weights.items() if n == node.name}),
             "output": QuantPlan(full.groups, tensors={"y": full.tensors["y"]}),
         }[part]
-        measured = Holdout(network, samples, {}).fidelity(alone).sqnr_db
+        measured = referee_for(network, samples).scores(alone)["sqnr_db"]
         assert -10 * np.log10(predicted) == pytest.approx(measured, abs=2), (node.name, part)
 
 
-def test_a_draft_has_the_grids_that_calibration_would_give(tmp_path):
-    model, samples, settings = attention_block(), token_samples(), QuantConfig()
+def test_a_draft_has_the_grids_that_calibration_would_give():
+    model, samples, settings = attention_block(), token_samples(), QuantConfig(protect=False)
     choices = Choices(model.graph, settings, AX650)
-    drafts = Drafts(Network(model, CPU), choices, samples, settings, 0, tmp_path)
+    drafts = Drafts(Network(model, CPU), choices, samples, settings)
     rng = np.random.default_rng(0)
     for _ in range(5):
         mix = {node: options[rng.integers(len(options))] for node, options in choices.options.items()}
         real = calibrated(model, samples, AX650, layer_configs=choices.settings_for(mix).layer_configs)
-        assert drafts.fitted(mix).groups == real.groups
+        assert drafts.rough(mix).groups == real.groups
         assert all(real.edge_grid(Edge(node.name, 0)).dtype.bits == mix[node].input for node in mix)
 
 
 def test_fidelity_is_what_onnx_runtime_measures():
     model, samples = attention_block(), token_samples()
     plan = calibrated(model, samples, AX650)
-    ours = Holdout(Network(model, CPU), samples, {}).fidelity(plan)
-    assert ours.sqnr_db == pytest.approx(runtime_sqnr_db(model, plan, samples), abs=0.1)
-
-
-def test_a_stream_is_judged_on_its_own_state():
-    model = parse(
-        "sum (float[1] x, float[1] h) => (float[1] y, float[1] next) { next = Add(x, h) y = Neg(next) }"
-    )
-    steps = [
-        {"x": np.float32([0.25]), "h": np.float32([0.25 * t])} for length in (3, 8) for t in range(length)
-    ]
-    holdout = Holdout(Network(model, CPU), steps, {"next": "h"})
-    whole_numbers = QuantPlan({"next": Grid(IntType(8, signed=False))}, {"next": "next"})
-    assert holdout.fidelity(whole_numbers).sqnr_db == 0  # its sum never leaves zero
-
-
-@pytest.mark.parametrize(("streaming", "held"), [(False, [3, 7]), (True, [6, 7])])
-def test_the_two_sets_of_samples_are_apart(streaming, held):
-    choosing, judging = split(range(8), 0.25, streaming)
-    assert list(judging) == held and sorted([*choosing, *judging]) == list(range(8))
+    ours = referee_for(Network(model, CPU), samples).scores(plan)
+    assert ours["sqnr_db"] == pytest.approx(runtime_sqnr_db(model, plan, samples), abs=0.1)
 
 
 def test_macs_and_bit_operations():

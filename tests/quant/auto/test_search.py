@@ -75,32 +75,36 @@ def test_the_users_metric_decides(chain):
     assert wide_layers(result) == ["third"] and result.report["final"]["metric"] >= 0.24
 
 
-def test_the_real_plan_is_widened_further_if_it_fails_where_its_draft_passed(chain):
-    model, samples = chain
-    samples = [*samples[:3], {"x": samples[3]["x"] * 2}, *samples[4:]]  # only the real plans see this one
-    real = calibrated(model, samples, AX650)
-    result = auto(model, samples, judge=lambda plan: float(plan.groups != real.groups), metric=1)
-    assert result.report["met"] and result.layer_configs
+def test_a_plan_that_falls_short_of_its_draft_is_widened_again(chain):
+    """The first drafts have float weights, so only the real plan shows what 4 bits lose."""
+    result = auto(*chain, quant={"weight_bits": 4}, sqnr_db=24)
+    assert result.report["met"] and {layer.dtype.bits for layer in result.plan.weights.values()} == {8}
 
 
 def test_an_unreachable_goal_is_reported_with_a_mix_near_the_best(chain, heard):
     near, far = (auto(*chain, sqnr_db=90, slack_db=slack).report for slack in (0.5, 15))
-    best = near["tries"][0]["sqnr_db"]
     assert not near["met"] and "cannot reach SQNR 90.0 dB" in heard.warnings[0]
-    assert far["held_out"]["sqnr_db"] < best - 0.5 <= near["held_out"]["sqnr_db"]
-    assert far["relative_cost"] < near["relative_cost"]
+    assert far["final"]["sqnr_db"] < near["final"]["sqnr_db"] and far["relative_cost"] < near["relative_cost"]
 
 
-def test_the_default_goal_keeps_to_its_budget(chain, heard):
-    usual = auto(*chain).report
-    assert usual["goal"] == {"sqnr_db": 30, "max_wide_macs": 0.5} and usual["wide_macs"] <= 0.5
-    strict = auto(*chain, default_sqnr_db=60, default_wide_macs=0.25)
+def test_the_default_goal_is_a_good_verdict(chain):
+    usual = auto(*chain)
+    assert (
+        usual.report["goal"] == {"headroom_db": 0} and usual.report["met"] and wide_layers(usual) == ["third"]
+    )
+    assert auto(*chain, default_sqnr_db=33).report["final"]["sqnr_db"] > 33 > usual.report["final"]["sqnr_db"]
+
+
+def test_a_budget_is_blamed_only_if_wider_types_would_reach_the_goal(chain, heard):
+    strict = auto(*chain, default_sqnr_db=35, default_wide_macs=0.25)
     assert wide_layers(strict) == ["third"] and "max_wide_macs=0.25" in heard.warnings[-1]
+    auto(*chain, sqnr_db=90, max_wide_macs=0.25)
+    assert "cannot reach" in heard.warnings[-1] and "budget" not in heard.warnings[-1]
 
 
 def test_the_default_budget_gives_way_to_the_users_own_types(chain):
     entry = LayerConfig(op_type="FullyConnected", data_type=DataType.U16)
-    assert auto(*chain, quant={"layer_configs": [entry]}).report["wide_macs"] == 1
+    assert auto(*chain, quant={"layer_configs": [entry]}, default_wide_macs=0.5).report["wide_macs"] == 1
 
 
 @pytest.mark.parametrize(("share", "count"), [(0, 0), (0.3, 1), (1, 4)])
@@ -151,7 +155,7 @@ def test_the_layer_configs_give_the_same_plan_again(scheme):
     model, samples = attention_block(), token_samples()
     methods = {"enable_solver": True, "calibration_method": "MSE"}
     result = auto(model, samples, scheme, quant=methods, sqnr_db=33)
-    again = calibrated(model, samples, scheme, layer_configs=result.layer_configs, **methods)
+    again = calibrated(model, samples[:12], scheme, layer_configs=result.layer_configs, **methods)
     assert result.layer_configs
     assert (again.groups, again.tensors, again.edges) == (
         result.plan.groups,
@@ -194,8 +198,7 @@ def test_every_output_must_meet_the_goal_and_integer_ones_do_no_harm():
 def test_the_search_settings_take_effect(chain):
     usual = auto(*chain, sqnr_db=30).report
     assert auto(*chain, sqnr_db=30).report == usual
-    assert auto(*chain, sqnr_db=30, holdout=0.5).report["held_out_samples"] == 2 * usual["held_out_samples"]
-    assert len(auto(*chain, sqnr_db=30, tries=1, margin=0).report["tries"]) == 3 < len(usual["tries"])
+    assert len(auto(*chain, sqnr_db=30, tries=1).report["tries"]) < len(usual["tries"])
     assert auto(*chain, sqnr_db=30, probes=96).report["most_sensitive"] != usual["most_sensitive"]
 
 
@@ -210,8 +213,3 @@ def test_the_search_settings_take_effect(chain):
 def test_an_impossible_request_is_refused(chain, goal, message):
     with pytest.raises(UserError, match=message):
         auto(*chain, GENERIC, **goal)
-
-
-def test_one_sample_is_too_few(chain):
-    with pytest.raises(UserError, match="at least 2"):
-        auto(chain[0], chain[1][:1])
