@@ -42,6 +42,8 @@ class Scheme:
     datapath: Datapath = field(default_factory=Datapath)
     runs_custom_ops: bool = False
     """A custom op is handed off whole, for the user's own kernel, so nothing inside it is quantized."""
+    narrow_ops: frozenset[str] = frozenset()
+    """The op types that are not to be widened, as the vendor's compiler gets them wrong at 16 bits."""
 
     @property
     def computes_in_half(self) -> bool:

@@ -1,13 +1,11 @@
 """Handing the host what an NPU cannot schedule: control flow, and shapes that depend on data."""
 
-import json
-
 import onnx_ir as ir
 
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.graph import move_to_cpu, name_of, on_cpu
-from qforge.core.inference import is_known, is_static, subgraphs_of, values_read
+from qforge.core.graph import move_to_cpu, on_cpu
+from qforge.core.inference import is_known, is_static, subgraphs_of
 from qforge.core.origins import describe
 
 
@@ -19,17 +17,9 @@ def split_off_host_tail(graph: ir.Graph) -> None:
     move_to_cpu(graph, dynamic)
     tail = [node for node in graph if on_cpu(node)]
     causes = [node for node in tail if node in dynamic and not any(map(on_cpu, node.predecessors()))]
-    at_the_border = [*graph.outputs, *(value for node in tail for value in values_read(node))]
-    cut = [name_of(v) for v in dict.fromkeys(at_the_border) if (node := v.producer()) and not on_cpu(node)]
-    advice = (
-        f"The vendor's compiler has no such fallback: cut the model for it with "
-        f"output_names={json.dumps(cut, ensure_ascii=False, separators=(',', ':'))}"
-        if cut
-        else "That is the whole model: nothing is left for the NPU."
-    )
-    events.warn(
+    events.note(
         f"What {', '.join(map(describe, causes or tail[:1]))} computes has a shape or a course that depends "
-        f"on the data, so {len(tail)} of {len(graph)} nodes run in float on the CPU. {advice}"
+        f"on the data, so {len(tail)} of {len(graph)} nodes run in float on the CPU."
     )
 
 

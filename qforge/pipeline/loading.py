@@ -15,7 +15,7 @@ from qforge.core.plan import QuantPlan
 from qforge.engine.custom_ops import load_model
 from qforge.frontend import ModelSettings
 from qforge.lowering.compiler import InputShapes
-from qforge.pipeline.protecting import with_decoding_on_cpu
+from qforge.pipeline.protecting import protected
 from qforge.pipeline.saved_build import QuantizedModel
 from qforge.quant.imported import import_qdq
 from qforge.targets.target import Target
@@ -41,7 +41,7 @@ def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None =
         model, plan = import_qdq(path, settings, target.adapt)
         return Loaded(model, model, plan)
     model = load_model(path, settings, fenced=target.scheme.runs_custom_ops)
-    return Loaded(target.adapt(with_decoding_on_cpu(model, config, target.scheme)), model)
+    return Loaded(target.adapt(protected(model, config, target.scheme)), model)
 
 
 def at_shapes(

@@ -9,20 +9,33 @@ from qforge.config.schema import BuildConfig, ModelType, QuantConfig
 from qforge.core import events
 from qforge.core.graph import move_to_cpu, name_of, npu_nodes, on_cpu
 from qforge.core.plan import QuantPlan
+from qforge.core.rewriting import apply_rules
 from qforge.core.scheme import Scheme
 from qforge.lowering import why_unsupported
 from qforge.lowering.settings import batch_limit
 from qforge.quant.auto.search import Outcome
 from qforge.quant.placement import place_types, wanted_precision
 from qforge.quant.protection.decoding import float_decoding
+from qforge.quant.protection.magnitudes import magnitude_as_one_op, squared_pair
 from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs
 from qforge.quant.weights import round_to_nearest, settle_bias
 from qforge.targets.generic.c import wants_c
 from qforge.targets.target import Target
 
 
-def with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
-    """A copy in which the CPU decodes, or `model` itself if its decoding is better left where it is."""
+def protected(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
+    """The graph in the form that quantizes best: a copy, if that is another. It computes the same."""
+    settings = config.quant
+    if not settings.protect or settings.activation_bits < USUAL_BITS:
+        return model
+    # The user's entries may name the nodes that this would replace.
+    if not (scheme.dictates_types or settings.layer_configs) and any(map(squared_pair, model.graph)):
+        model = model.clone()
+        apply_rules(model, [magnitude_as_one_op])
+    return _with_decoding_on_cpu(model, config, scheme)
+
+
+def _with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
     settings = config.quant
     has_float = scheme.computes_in_half or (scheme.float_ops is None and not scheme.dictates_types)
     must_stay_whole = (  # none of these reaches a part on the CPU
@@ -31,9 +44,7 @@ def with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) -
         or config.output_processors
         or any(processor.src_extra_shapes for processor in config.input_processors)
     )
-    if not settings.protect or settings.activation_bits < USUAL_BITS or has_float or must_stay_whole:
-        return model
-    if not (nodes := float_decoding(model.graph, settings.state_pairs)):
+    if has_float or must_stay_whole or not (nodes := float_decoding(model.graph, settings.state_pairs)):
         return model
     with events.muted():  # the preflight says what there is to say about the user's entries
         precision = wanted_precision(model.graph, settings, scheme)

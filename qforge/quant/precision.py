@@ -101,7 +101,7 @@ def _protect(need: Need, chosen: dict[ir.Node, Precision], scheme: Scheme) -> No
             precision.output = IntType(widest, precision.input.signed and precision.input != FP32)
         elif need.form == "float" and not lacks_float:
             precision.input = precision.weight = FP32
-        else:
+        elif node.op_type not in scheme.narrow_ops:
             _widen(precision, widest)
 
 

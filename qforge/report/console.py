@@ -67,7 +67,7 @@ class ConsoleSink(Sink):
             nonlocal finished
             finished += done
             now = time.monotonic()
-            if 0 < finished < total and now - self._last_log_line > _SECONDS_BETWEEN_LOG_LINES:
+            if 0 < finished < total and now - max(started, self._last_log_line) > _SECONDS_BETWEEN_LOG_LINES:
                 self._last_log_line = now
                 self.note(
                     f"{title}: {finished}/{total}, {(now - started) * (total / finished - 1):.0f} s left"

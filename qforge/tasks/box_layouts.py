@@ -8,6 +8,7 @@ import numpy as np
 
 from qforge.core.graph import Sample, attribute, name_of
 from qforge.tasks.boxes import Boxes, candidates, corners_of, suppress
+from qforge.tasks.decisions import softmax
 from qforge.tasks.task import Evidence
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
@@ -145,7 +146,10 @@ def _paired_layout(
     as_corners, unit, are_logits = _are_corners(boxes), _unit(boxes, size), not _are_shares(scores)
     shares = np.bincount(scores.argmax(-1).ravel(), minlength=scores.shape[-1]) / scores[..., 0].size
     usual = int(shares.argmax())
-    is_sure = np.median(scores[..., usual]) > (0 if are_logits else 0.5)
+    is_sure = np.median((softmax(scores) if are_logits else scores)[..., usual]) > 0.5 and shares[usual] > 0.5
+    is_sure &= (
+        not are_logits or np.median(scores[..., usual]) > -1
+    )  # with sigmoids, every logit is far below zero
     # DETR has a last class for "no object", and SSD a first one for the background.
     background = usual if usual in (0, len(shares) - 1) and len(shares) > 1 and is_sure else None
 
@@ -155,8 +159,7 @@ def _paired_layout(
         if are_logits and background is None:
             odds = (1 + np.tanh(odds / 2)) / 2
         elif are_logits:
-            odds = np.exp(odds - odds.max(-1, keepdims=True))
-            odds /= odds.sum(-1, keepdims=True)
+            odds = softmax(odds)
         if background is not None:
             odds[:, background] = 0
         found = candidates((box if as_corners else corners_of(box)) * unit, odds, least)

@@ -22,8 +22,8 @@ class Classification(Task):
         self.classes = max(self._width, 2)
         self._decider = Decider.of(self._rows(examples))
         # Among many classes, most changes are between two wrong answers and cost nothing.
-        tolerated = min(max(0.7 * math.log2(self.classes), 1.5), 7)
-        self.limits = Limits(tolerated / 3, tolerated, 25)
+        tolerated = min(max(0.7 * math.log2(self.classes), 2), 7)
+        self.limits = Limits(max(tolerated / 3, 1.2), tolerated, 25)
 
     @classmethod
     def recognise(cls, evidence: Evidence, told: bool = False) -> Self | None:

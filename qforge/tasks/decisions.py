@@ -8,6 +8,11 @@ _LEAST_PROBABILITY = 1e-6
 _PEAKED = 1.25
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    return odds / odds.sum(-1, keepdims=True)
+
+
 def are_probabilities(rows: np.ndarray) -> bool:
     return bool(rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=0.02))
 

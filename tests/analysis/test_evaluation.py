@@ -1,6 +1,7 @@
 import sys
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from qforge.core.errors import UserError
@@ -44,23 +45,29 @@ def seen():
 
 def test_the_users_metric_scores_both_models(tmp_path):
     cnn = small_cnn(tmp_path)
-    result = cnn.build(eval__metric="my_metrics:largest", eval__dataset=tmp_path / "data", eval__size=8)
-    expected = {"float": cnn.run()["y"].max(), "quantized": cnn.run(tmp_path / "out/compiled.qfx")["y"].max()}
+    unseen = project(tmp_path / "unseen", ir.load(cnn.model), normal(seed=2, x=(1, 3, 8, 8)))
+    result = cnn.build(eval__metric="my_metrics:largest", eval__dataset=tmp_path / "unseen/data")
+    expected = {
+        "float": unseen.run()["y"].max(),
+        "quantized": unseen.run(tmp_path / "out/compiled.qfx")["y"].max(),
+    }
     assert result.metrics["metric"] == {"largest": pytest.approx(expected, rel=1e-5)}
     assert [name for name, _ in seen()[0]] == [f"{number:02}.npz" for number in range(8)]
 
     cnn.build(eval__metric="my_metrics:several")
     assert strict_json(tmp_path / "out/metrics.json")["metric"] == {
-        "count": {"float": 8, "quantized": 8},
+        "count": {"float": 2, "quantized": 2},
         "undefined": {"float": None, "quantized": None},
     }
 
 
 def test_a_batch_is_taken_apart_for_the_metric(tmp_path):
     model = as_written("g (float[3,4] x) => (float[3,4] y) { y = MatMul(x, w) }", w=2 * np.eye(4))
-    made = project(tmp_path, model, normal(count=4, x=(1, 4)))
+    made = project(tmp_path, model, normal(count=16, x=(1, 4)))
     made.build(eval__metric="my_metrics:largest")
-    np.testing.assert_allclose([outputs["y"] for _, outputs in seen()[0]], [2 * s["x"] for s in made.samples])
+    np.testing.assert_allclose(
+        [outputs["y"] for _, outputs in seen()[0]], [2 * s["x"] for s in made.samples[3::4]]
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,12 +99,14 @@ def test_a_stream_shares_its_scale_and_is_fed_its_own_state(tmp_path):
         decay=0.97 * np.eye(4),
         w=weights(4, 4, gain=0.3),
     )
-    made = project(tmp_path, model, normal(count=2, x=(40, 1, 4)))
-    metrics = made.build(quant__state_pairs={"next": "h"}, eval__metric="my_metrics:largest").metrics
+    made = project(tmp_path, model, normal(count=8, x=(40, 1, 4)))
+    metrics = made.build(
+        quant__state_pairs={"next": "h"}, quant__protect=False, eval__metric="my_metrics:largest"
+    ).metrics
 
-    def rolled(path, forced=None):
+    def rolled(path, forced=None, sequences=made.samples[6:]):
         session, states = ReferenceSession(path), []
-        for sequence in made.samples:
+        for sequence in sequences:
             state = np.zeros((1, 4), np.float32)
             for x in sequence["x"]:
                 states.append(session.run({"x": x, "h": state})["next"])
@@ -107,10 +116,12 @@ def test_a_stream_shares_its_scale_and_is_fed_its_own_state(tmp_path):
     plan, qdq = load_plan(tmp_path / "out/quant/plan.safetensors"), tmp_path / "out/quant/model.qdq.onnx"
     exact = rolled(made.model)
     assert plan.tensors["h"] == plan.tensors["next"]
-    assert plan.tensor_grid("h").scale == pytest.approx(np.ptp(exact) / 255, rel=1e-3)
+    assert plan.tensor_grid("h").scale == pytest.approx(
+        np.ptp(rolled(made.model, sequences=made.samples[:6])) / 255, rel=1e-3
+    )
     assert metrics["outputs"]["next"]["sqnr_db"] == pytest.approx(sqnr(exact, rolled(qdq)), abs=0.5)
     assert metrics["outputs"]["next"]["sqnr_db"] < sqnr(exact, rolled(qdq, forced=exact)) - 5
-    assert [name for name, _ in seen()[0]] == ["00.npz"] * 40 + ["01.npz"] * 40
+    assert [name for name, _ in seen()[0]] == ["06.npz"] * 40 + ["07.npz"] * 40
 
 
 def test_outputs_that_are_not_finite_give_valid_json(tmp_path, heard):
@@ -120,7 +131,7 @@ def test_outputs_that_are_not_finite_give_valid_json(tmp_path, heard):
     made = project(tmp_path, model, [{"x": np.abs(sample["x"]) + 1} for sample in normal(x=(1, 4))])
     (tmp_path / "signed").mkdir()
     np.save(tmp_path / "signed/0.npy", np.array([[2, -3, 1e-4, 1]], np.float32))
-    made.build(target_hardware="GENERIC", eval__dataset=tmp_path / "signed")
+    made.build(target_hardware="GENERIC", quant__protect=False, eval__dataset=tmp_path / "signed")
     assert strict_json(tmp_path / "out/metrics.json")["outputs"]["y"]["sqnr_db"] < 20
     assert any("NaN or infinity" in warning for warning in heard.warnings)
 

@@ -15,7 +15,9 @@ def cosine(a, b):
 
 
 def analysed(cnn, **settings):
-    return table_rows(cnn.build(quant__precision_analysis=True, **settings).output_dir / TABLE)
+    return table_rows(
+        cnn.build(quant__precision_analysis=True, quant__protect=False, **settings).output_dir / TABLE
+    )
 
 
 @pytest.mark.parametrize("mode", ["Reference", "NPUBackend"])

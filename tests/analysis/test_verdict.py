@@ -109,22 +109,22 @@ def test_a_layer_that_is_measured_to_ruin_the_model_is_widened(tmp_path, target)
         for name in ("first", "second", "third")
         if not (g := plan.edge_grid(Edge(name, 0))) or g.dtype.bits > 8
     }
-    assert "second" in wide and len(wide) < 3 and 0 < build.metrics["wide_macs"] < 1
+    assert "second" in wide and "first" not in wide and 0 < build.metrics["wide_macs"] < 1
 
 
 def test_a_model_that_nothing_mends_fails_after_its_files_are_written(tmp_path, capsys):
-    """Its filters cancel a mean that is a million times the signal, which not even 16 bits can hold."""
-    w = weights(4, 8, 1, 1)
+    """It ignores a channel that is a million times the others, which not even 16 bits can then hold."""
+    scales = np.where(np.arange(8) == 0, 1e6, 1).astype(np.float32)
     model = as_written(
-        "g (float[1,8,8,8] x) => (float[1,4,8,8] y) { y = Conv(x, w) }", w=w - w.mean(1, keepdims=True)
+        "g (float[4,8] x) => (float[4,4] y) { y = MatMul(x, w) }", w=weights(8, 4) * (scales == 1)[:, None]
     )
-    made = project(tmp_path, model, [{"x": sample["x"] + 1e6} for sample in normal(x=(1, 8, 8, 8))])
+    made = project(tmp_path, model, [{"x": sample["x"] * scales} for sample in normal(x=(4, 8))])
     with pytest.raises(CheckFailed, match="verdict is broken"):
-        made.build(calibration__check_scale=False)
+        made.build()
     metrics = strict_json(tmp_path / "out/metrics.json")
     assert metrics["verdict"] == "broken" and metrics["diagnoses"][0]["kind"] == "activations"
     assert capsys.readouterr().out.splitlines()[-1].startswith("Verdict: broken")
-    assert made.build(calibration__check_scale=False, quant__protect=False).metrics["verdict"] == "broken"
+    assert made.build(quant__protect=False).metrics["verdict"] == "broken"
 
 
 def test_a_bug_in_the_report_does_not_cost_the_model(tmp_path, monkeypatch, heard):

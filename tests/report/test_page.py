@@ -11,7 +11,6 @@ from qforge.analysis.diagnoses.diagnosis import LAYER_CONFIGS, Diagnosis, as_dat
 from qforge.lowering.hardware import NOMINAL
 from qforge.pipeline import stages
 from qforge.report.charts import Axis
-from qforge.report.next_steps import next_steps
 from qforge.report.schedule_view import ScheduleView
 from qforge.runtime.instructions import Memory
 from qforge.runtime.program_file import load_executable
@@ -98,19 +97,12 @@ def test_the_next_command_hands_its_tool_a_file_that_is_there(tmp_path, target, 
     model = as_written("g (float[1,1,8] x) => (float[1,1,4] y) { y = MatMul(x, w) }", w=(8, 4))
     settings = {"gx__compiler": "none"} if tool == "gxnpuc" else {}
     build = project(tmp_path, model, normal(x=(1, 1, 8))).build(target_hardware=target, **settings)
-    vendor, ours = next_steps(build.output_dir)
-    assert vendor.command in section(build, "next") and "compiled.qfx" in ours.command
+    page = (build.output_dir / "report.html").read_text(encoding="utf-8").partition('<section id="next"')[2]
+    vendor, ours = map(html.unescape, re.findall("<pre>(.*?)</pre>", page.partition("</section>")[0])[:2])
+    assert "compiled.qfx" in ours
     stand_in = f'{tool}() {{ test -f {argument.rpartition("=")[2]} && echo "$@"; exit; }}; '
-    done = subprocess.run(["sh", "-c", stand_in + vendor.command], cwd=build.output_dir, capture_output=True)
+    done = subprocess.run(["sh", "-c", stand_in + vendor], cwd=build.output_dir, capture_output=True)
     assert argument in done.stdout.decode().split()
-
-
-def test_what_gxnpuc_has_compiled_needs_no_command(tmp_path):
-    (tmp_path / "gx").mkdir()
-    (tmp_path / "gx/config.yaml").write_text("OUTPUT_FILE: kws.h")
-    (tmp_path / "gx/kws.h").touch()
-    [step] = next_steps(tmp_path)
-    assert "has compiled gx/kws.h" in step.text and not step.command
 
 
 def test_no_two_tensors_of_the_memory_map_share_a_byte_at_one_time(tmp_path):

@@ -19,8 +19,3 @@ def evidence(outputs, last_op="FullyConnected", inputs=None):
 
 def task_for(outputs, last_op="FullyConnected", inputs=None, name="auto"):
     return choose_task(name, evidence(outputs, last_op, inputs))
-
-
-def softmax(logits):
-    odds = np.exp(logits - logits.max(-1, keepdims=True))
-    return odds / odds.sum(-1, keepdims=True)

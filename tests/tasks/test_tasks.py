@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from qforge.core.errors import UserError
+from qforge.tasks.decisions import softmax
 from qforge.tasks.parts import find_parts
 from qforge.tasks.task import Tally
 from tests.export.models import as_written
-from tests.tasks.evidence import softmax, task_for
+from tests.tasks.evidence import task_for
 
 RNG = np.random.default_rng(0)
 NOISE = RNG.normal(size=(1, 12, 128))
@@ -44,7 +45,7 @@ def test_a_task_that_cannot_read_the_outputs_is_refused():
         task_for({"y": NOISE[:, 0]}, name="detection")
 
 
-@pytest.mark.parametrize("noise", [0.05, 0.3])
+@pytest.mark.parametrize("noise", [0.15, 0.5])
 def test_the_chance_of_a_changed_class_comes_to_the_share_that_changes(noise):
     rng = np.random.default_rng(1)
     exact = 6 * rng.normal(size=(20000, 10))
@@ -99,7 +100,8 @@ def test_parts_are_found_through_casts_and_before_a_topk():
     model = as_written(
         """g (float[1,4,8] x) => (float16[1,64] joined, float[1,4,2] best) {
             big = Exp(x)  small = Sigmoid(x)  both = Concat <axis = 1> (big, small)
-            turned = Transpose <perm = [0, 2, 1]> (both)  flat = Flatten(turned)  joined = Cast <to = 10> (flat)
+            turned = Transpose <perm = [0, 2, 1]> (both)  flat = Flatten(turned)
+            joined = Cast <to = 10> (flat)
             scores = Tanh(x)  top, index = TopK(scores, two)  rows = Neg(x)
             best = GatherElements <axis = 2> (rows, index)
         }""",

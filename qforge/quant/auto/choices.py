@@ -130,7 +130,7 @@ class Choices:
             return [bits, *(wider for wider in _NAMEABLE_BITS if free and wider > bits and wider in offered)]
 
         reads_codes = any(Edge(name_of(node), index) in plan.edges for index in data_inputs(node))
-        has_own_type = reads_codes and node.op_type not in SHARES_GRID
+        has_own_type = reads_codes and node.op_type not in SHARES_GRID | scheme.narrow_ops
         written = [
             grid.dtype.bits
             for name, writer in self.writers.items()

@@ -2,16 +2,16 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from qforge.config.schema import LayerConfig, QuantConfig
 from qforge.core import events
 from qforge.core.graph import Samples, name_of
-from qforge.core.plan import LayerWeights, QuantPlan
+from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
 from qforge.quant.auto.choices import Choices, Mix
@@ -26,6 +26,7 @@ from qforge.quant.quantize import quantize
 from qforge.quant.seeds import seeded
 
 _ROUNDS = 3
+_NEAR_DB = 3.0
 _CLOSE_ENOUGH = 0.025  # of the narrowest mix's cost
 _SHOWN_NODES = 10
 
@@ -51,6 +52,13 @@ class Outcome:
     """For `quant=auto`."""
 
 
+class _Try(NamedTuple):
+    scores: Scores
+    spent: Spending
+    lender: QuantPlan | None
+    """Held so that its id, by which the try is found, stays its own."""
+
+
 class Search:
     def __init__(
         self,
@@ -71,28 +79,25 @@ class Search:
         self._accountant = Accountant(network.model, self._choices.floor, latency)
         self._budgets = affordable_budgets(goal, self._narrowest) if goal.budgets else {}
         self._noise: Noise = {}
-        self._tries: list[dict[str, float]] = []
+        self._tries: dict[tuple[object, ...], _Try] = {}
         self._budget_binds = False
 
     def run(self) -> Outcome:
-        """Drafts with float weights choose a mix. If its plan falls short, those weights choose the next."""
-        settings, choices = self._settings, self._choices
-        if not choices.options:
+        """Drafts choose a mix, which is then quantized in earnest. If that falls short, they choose again."""
+        settings, goal = self._settings, self._goal
+        if not self._choices.options:
             if settings.enable_auto:
                 events.warn(
                     "quant=auto has nothing to choose: every layer is set already, or as wide as can be."
                 )
             return self._outcome({}, self._quantize({}, settings))
-        mix = self._choose(None)
+        mix = self._first_mix()
         # What narrow weights lose, the user has chosen to lose, and wider activations would not bring back.
-        if self._goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS):
+        if goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS):
             solving = without_learning(settings) if learns(settings) else settings
             plan = self._quantize(mix, solving)
             for _ in range(_ROUNDS - 1):
-                if (
-                    self._goal.met_by(self._referee.scores(plan))
-                    or (wider := self._choose(plan.weights, mix)) == mix
-                ):
+                if goal.met_by(self._referee.scores(plan)) or (wider := self._next_mix(mix, plan)) is None:
                     break
                 mix, plan = wider, self._quantize(wider, solving)
             if solving is settings:
@@ -105,43 +110,51 @@ class Search:
             self._network, self._samples, settings, self._scheme, self._seed, self._work_folder, annotation
         )
 
-    def _choose(self, weights: Mapping[str, LayerWeights] | None, failed: Mix | None = None) -> Mix:
-        """The cheapest mix whose draft reaches the aim, with these weights or else with float ones."""
-        tried: dict[tuple[object, ...], Scores] = {}
-
-        def scores(mix: Mix) -> Scores:
-            if (key := tuple(mix.values())) not in tried:
-                plan = (
-                    self._drafts.calibrated(mix).plan
-                    if weights is None
-                    else self._drafts.borrowing(mix, weights)
-                )
-                tried[key] = self._referee.scores(plan, quick=weights is None)
-                self._tries.append({**tried[key], **self._accountant.of_mix(self._choices.annotate(mix))})
-                events.scalar("auto/sqnr_db", tried[key]["sqnr_db"], len(self._tries))
-            return tried[key]
-
+    def _first_mix(self) -> Mix:
+        """Its drafts have float weights, which cost nothing and are close to what the solver gives."""
         goal, floor = self._goal, self._choices.narrowest
-        if (
-            failed is None
-            and goal.least
-            and (goal.met_by(scores(floor)) or self._is_met_on_all_samples(scores(floor)))
+        if not goal.least:
+            ladder = self._ladder(sees_weights=True)
+            return ladder.mix(len(ladder.rungs))
+        quick = self._drafted(floor)
+        # A near miss on some of the samples may be chance, and widening for nothing is dear.
+        is_near = goal.is_default and quick["headroom_db"] > -_NEAR_DB
+        if goal.met_by(quick) or (
+            is_near and goal.met_by(self._referee.scores(self._drafts.calibrated(floor).plan))
         ):
             return floor
-        ladder = self._ladder(sees_weights=weights is not None or not goal.least)
-        if not goal.least:
-            return ladder.mix(len(ladder.rungs))
+        return self._climb(self._ladder(sees_weights=False), self._drafted)
+
+    def _next_mix(self, failed: Mix, plan: QuantPlan) -> Mix | None:
+        """None if no wider mix would do much better."""
+        real, drafted = self._referee.scores(plan), self._drafted(failed)
+        weights_matter_most = drafted[self._yardstick] - real[self._yardstick] > _NEAR_DB
+
+        def scores(mix: Mix) -> Scores:
+            if weights_matter_most:
+                return self._drafted(mix, plan)
+            # Weights that were fitted to noisier inputs would hide what wider ones gain.
+            return {
+                key: value - max(drafted[key] - real[key], 0) for key, value in self._drafted(mix).items()
+            }
+
+        wider = self._climb(self._ladder(weights_matter_most), scores)
+        return wider if wider != failed and self._improves(scores(wider), real) else None
+
+    def _drafted(self, mix: Mix, lender: QuantPlan | None = None) -> Scores:
+        """With the weights of `lender`, or else with float ones and on a few samples."""
+        if (key := (id(lender), *mix.values())) not in self._tries:
+            annotation = self._drafts.calibrated(mix)
+            plan = self._drafts.borrowing(mix, lender.weights) if lender else annotation.plan
+            scores = self._referee.scores(plan, quick=lender is None)
+            self._tries[key] = _Try(scores, self._accountant.of_mix(annotation), lender)
+            events.scalar("auto/sqnr_db", scores["sqnr_db"], len(self._tries))
+        return self._tries[key].scores
+
+    def _climb(self, ladder: Ladder, scores: Callable[[Mix], Scores]) -> Mix:
         with events.progress("Trying wider types", self._settings.auto.tries) as advance:
             height = self._lowest_passing(ladder, lambda height: scores(ladder.mix(height)), advance)
-        mix = ladder.mix(height, self._settings.auto.margin * (1 + ladder.costs[height]) * bool(height))
-        return mix if failed is None or self._improves(scores(ladder.mix(height)), scores(failed)) else failed
-
-    def _is_met_on_all_samples(self, quick: Scores) -> bool:
-        """A near miss on some of the samples may be chance, and widening for nothing is dear."""
-        is_near = self._goal.is_default and quick["headroom_db"] > -3
-        return is_near and self._goal.met_by(
-            self._referee.scores(self._drafts.calibrated(self._choices.narrowest).plan)
-        )
+        return ladder.mix(height, self._settings.auto.margin * (1 + ladder.costs[height]) * bool(height))
 
     def _improves(self, new: Scores, old: Scores) -> bool:
         key = self._yardstick
@@ -253,7 +266,7 @@ class Search:
             "most_sensitive": {
                 name_of(n): {"sqnr_db": -10 * math.log10(noise[n])} for n in noisiest[:_SHOWN_NODES]
             },
-            "tries": self._tries,
+            "tries": [{**each.scores, **each.spent} for each in self._tries.values()],
         }
 
     def _advice(self, final: Scores) -> str:

@@ -50,6 +50,7 @@ class Chip:
             asymmetric_weights=False,
             signed_matmul=True,
             float_ops=FLOAT_OPS,
+            narrow_ops=frozenset({"Elu"}),
         )
 
 

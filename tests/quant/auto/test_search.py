@@ -92,11 +92,11 @@ def test_the_default_goal_is_a_good_verdict(chain):
     assert (
         usual.report["goal"] == {"headroom_db": 0} and usual.report["met"] and wide_layers(usual) == ["third"]
     )
-    assert auto(*chain, default_sqnr_db=33).report["final"]["sqnr_db"] > 33 > usual.report["final"]["sqnr_db"]
+    assert auto(*chain, default_sqnr_db=37).report["final"]["sqnr_db"] > 37 > usual.report["final"]["sqnr_db"]
 
 
 def test_a_budget_is_blamed_only_if_wider_types_would_reach_the_goal(chain, heard):
-    strict = auto(*chain, default_sqnr_db=35, default_wide_macs=0.25)
+    strict = auto(*chain, default_sqnr_db=37, default_wide_macs=0.25)
     assert wide_layers(strict) == ["third"] and "max_wide_macs=0.25" in heard.warnings[-1]
     auto(*chain, sqnr_db=90, max_wide_macs=0.25)
     assert "cannot reach" in heard.warnings[-1] and "budget" not in heard.warnings[-1]
@@ -154,7 +154,7 @@ def test_nothing_to_choose_is_said(chain, heard):
 def test_the_layer_configs_give_the_same_plan_again(scheme):
     model, samples = attention_block(), token_samples()
     methods = {"enable_solver": True, "calibration_method": "MSE"}
-    result = auto(model, samples, scheme, quant=methods, sqnr_db=33)
+    result = auto(model, samples, scheme, quant=methods, sqnr_db=42)
     again = calibrated(model, samples[:12], scheme, layer_configs=result.layer_configs, **methods)
     assert result.layer_configs
     assert (again.groups, again.tensors, again.edges) == (

@@ -1,4 +1,4 @@
-"""Each kind of value that uniform 8-bit types ruin, through a whole build. ONNX Runtime gives the right values."""
+"""Each kind of value that uniform 8-bit types ruin, through a whole build and against ONNX Runtime."""
 
 import numpy as np
 import pytest
@@ -138,7 +138,8 @@ def test_a_mask_leaves_the_logits_their_grid(tmp_path, masking, fed, sentinel):
         f"""g (float[1,8,4] q, float[1,4,8] k{", float[8,8] mask" * fed}) => (float[1,8,8] y) {{
             logits = MatMul(q, k)  {MASKINGS[masking]}  y = Softmax(masked)
         }}""",
-        hidden=hidden, sentinel=sentinel, bias=(8, 8), last=[-1], infinity=-np.inf, **({} if fed else {"mask": mask}),
+        hidden=hidden, sentinel=sentinel, bias=(8, 8), last=[-1], infinity=-np.inf,
+        **({} if fed else {"mask": mask}),
     )  # fmt: skip
     samples = [sample | ({"mask": mask} if fed else {}) for sample in normal(16, q=(1, 8, 4), k=(1, 4, 8))]
     exact, found, _ = results(project(tmp_path, model, samples))
@@ -169,13 +170,15 @@ def test_infinite_anchors_build_and_saturate(tmp_path, target, sentinel, method)
 def test_a_residual_stream_with_an_outlier_keeps_its_other_channels(tmp_path, target):
     model = as_written(
         """g (float[1,8,16] x) => (float[1,8,16] y) {
-            first = MatMul(x, u)  bent = Tanh(first)  branch = MatMul(bent, v)  large = Add(branch, offset)
-            stream = Add(large, x)  normed = LayerNormalization(stream, gain)  y = MatMul(normed, w)
+            first = MatMul(x, u)  bent = Tanh(first)  branch = MatMul(bent, v)  stream = Add(branch, x)
+             normed = LayerNormalization(stream, gain)  y = MatMul(normed, w)
         }""",
-        u=weights(16, 16), v=weights(16, 16, seed=1), w=weights(16, 16, seed=2),
-        offset=300.0 * (np.arange(16) == 0), gain=np.r_[0.0, np.full(15, 75.0)],
+        u=weights(16, 16) * (np.arange(16) > 0)[:, None], v=weights(16, 16, seed=1),
+        w=weights(16, 16, seed=2),
+        gain=np.r_[0.0, np.full(15, 75.0)],
     )  # fmt: skip
-    made = project(tmp_path, model, normal(16, x=(1, 8, 16)))
+    outlier = np.float32(300) * (np.arange(16) == 0)
+    made = project(tmp_path, model, [{"x": sample["x"] + outlier} for sample in normal(16, x=(1, 8, 16))])
     uniform = made.build("uniform", target_hardware=target, quant__protect=False, compiler__emit_c=False)
     _, _, metrics = results(made, target_hardware=target)
     assert reasons(metrics)["residual streams"] == "16 bits"
@@ -192,4 +195,17 @@ def test_the_input_of_a_logarithm_keeps_its_small_values(tmp_path):
     made = project(tmp_path, model, normal(32, x=(1, 32)))
     exact, found, metrics = results(made, target_hardware="GENERIC")
     assert reasons(metrics)["divisors and logarithms"] == "float"
+    assert all(sqnr(exact["y"], each["y"]) > 30 for each in found)
+
+
+def test_the_magnitude_of_a_spectrum_keeps_its_quiet_bins(tmp_path):
+    model = as_written(
+        """g (float[1,64] re, float[1,64] im) => (float[1,8] y) {
+            a = Pow(re, two)  b = Mul(im, im)  power = Add(a, b)  size = Sqrt(power)  y = MatMul(size, w)
+        }""",
+        two=2.0, w=weights(8, 64).T * (np.arange(64) > 0)[:, None],
+    )  # fmt: skip
+    loud = np.where(np.arange(64) == 0, 500, 1).astype(np.float32)
+    samples = [{name: x * loud for name, x in each.items()} for each in normal(32, re=(1, 64), im=(1, 64))]
+    exact, found, _ = results(project(tmp_path, model, samples))
     assert all(sqnr(exact["y"], each["y"]) > 30 for each in found)
