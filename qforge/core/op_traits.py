@@ -59,6 +59,8 @@ SOFTMAXES = _ops("Softmax LogSoftmax")
 RANKS = _ops("ArgMax ArgMin Hardmax TopK NonMaxSuppression")
 """Chooses by comparing elements, so a tiny error can change the choice."""
 
+RANDOM = _ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+
 # What follows for quantization
 
 BOUNDED = SATURATES | {"Softmax"}

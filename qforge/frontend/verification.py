@@ -6,10 +6,10 @@ import onnx_ir as ir
 
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
-from qforge.core.graph import SENTINEL, Sample, attribute, constant_of, input_specs, name_of
+from qforge.core.graph import DQ, SENTINEL, Q, Sample, attribute, constant_of, input_specs, name_of
 from qforge.core.inference import is_known, schema_of, subgraphs_of, values_read
 from qforge.core.naming import all_values
-from qforge.core.op_traits import DISCONTINUOUS, NORMS, PRODUCTS
+from qforge.core.op_traits import DISCONTINUOUS, NORMS, PRODUCTS, RANDOM
 from qforge.core.origins import describe, original_names
 from qforge.frontend.interface import tensors_by_name
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
@@ -18,8 +18,6 @@ from qforge.frontend.storage import split_off_weights
 _TOLERANCES = {ir.DataType.FLOAT16: 5e-2, ir.DataType.BFLOAT16: 2e-1}  # the original rounds; we do not
 _FP32_TOLERANCE = 2e-3
 _NOISE_FLOOR = 1e-5
-_QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear")
-_RANDOM_OPS = ("Bernoulli", "Multinomial", "Random")
 
 
 def check_against_onnx_specification(model: ir.Model) -> None:
@@ -31,7 +29,7 @@ def check_against_onnx_specification(model: ir.Model) -> None:
 
 def refuse_quantized_nodes(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
-        if node.op_type in _QUANTIZED_OPS:
+        if node.op_type in (Q, DQ):
             raise UserError(
                 f"The model is already quantized: it has the node {describe(node)}. "
                 "Set model_type to QuantONNX to keep its scales, or give the float model."
@@ -99,7 +97,7 @@ def _comparable_tensors(graph: ir.Graph) -> list[str]:
         decides = node.op_type in DISCONTINUOUS or (node.op_type == "Cast" and not _is_float(node.outputs[0]))
         if (
             (decides and any(_is_float(value) and value.producer() for value in read))
-            or node.op_type.startswith(_RANDOM_OPS)
+            or node.op_type in RANDOM
             or subgraphs_of(node)
             or any(value.producer() in unstable for value in read)
         ):

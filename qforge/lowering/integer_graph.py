@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 
 import onnx_ir as ir
 
+from qforge.config.inputs import input_processor, output_processor
 from qforge.config.schema import BuildConfig
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, constant_of, name_of, npu_nodes, on_cpu, shape_of
@@ -38,11 +39,16 @@ def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -
 
     def input_port(value: ir.Value) -> Port:
         spec = TensorSpec.of(value)
-        return Port(spec, names[feeds[value]], input_chain(config, spec) if config else None)
+        return Port(
+            spec,
+            names[feeds[value]],
+            input_chain(input_processor(config, spec.name), spec) if config else None,
+        )
 
     def output_port(value: ir.Value) -> Port:
         spec = host_output_spec(value) if value in from_host else TensorSpec.of(value)
-        chain = output_chain(config, spec, plan.tensor_grid(spec.name)) if config else None
+        grid = plan.tensor_grid(spec.name)
+        chain = output_chain(output_processor(config, spec.name), spec, grid) if config else None
         return Port(spec, None if value in from_host else names[results[value]], chain)
 
     host = None

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from qforge import lowering
 from qforge.analysis.node_types import check_types
 from qforge.analysis.user_metric import UserMetric, load_metric
+from qforge.config.inputs import input_processor, output_processor
 from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMode
 from qforge.core import events
 from qforge.core.errors import UserError
@@ -61,7 +62,7 @@ def prepare(config: BuildConfig) -> Prepared:
         model = unprotected = quantized.original
     else:
         model, unprotected, plan = load_input(config, target)
-        quantized = plan and QuantizedModel(model, model, plan)
+        quantized = QuantizedModel(model, model, plan) if plan else None
     if quantized:
         _refuse_foreign_types(config, quantized.plan, target.scheme)
     hardware = _hardware_to_lower_for(config, model, target)
@@ -144,7 +145,8 @@ def _check_processors(config: BuildConfig, model: ir.Model) -> None:
     graph = model.graph
     check_processor_names(config, [name_of(v) for v in graph.inputs], [name_of(v) for v in graph.outputs])
     for spec in input_specs(model):
-        input_chain(config, spec)
+        input_chain(input_processor(config, spec.name), spec)
     for output in graph.outputs:
         if output.shape is not None and output.shape.is_static():
-            output_chain(config, TensorSpec.of(output), Grid(IntType(8, signed=False)))
+            spec = TensorSpec.of(output)
+            output_chain(output_processor(config, spec.name), spec, Grid(IntType(8, signed=False)))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from qforge.config.inputs import input_processor, output_processor
 from qforge.config.schema import (
     BuildConfig,
     ColorSpace,
@@ -49,12 +50,16 @@ def saved_and_loaded(chain):
 def into(shape=IMAGE, dtype="float32", calibration=(), **fields):
     config = BuildConfig(input_processors=[InputProcessor(**typed(fields))])
     config.quant.input_configs = list(calibration)
-    return saved_and_loaded(input_chain(config, TensorSpec("x", shape, np.dtype(dtype))))
+    return saved_and_loaded(
+        input_chain(input_processor(config, "x"), TensorSpec("x", shape, np.dtype(dtype)))
+    )
 
 
 def out_of(shape, grid=None, dtype="float32", **fields):
     config = BuildConfig(output_processors=[OutputProcessor(**typed(fields))])
-    return saved_and_loaded(output_chain(config, TensorSpec("y", shape, np.dtype(dtype)), grid))
+    return saved_and_loaded(
+        output_chain(output_processor(config, "y"), TensorSpec("y", shape, np.dtype(dtype)), grid)
+    )
 
 
 def feed_for(chain, low=0, high=256):
@@ -71,7 +76,7 @@ def opencv(frames, conversion):
 def test_nothing_configured_gives_empty_chains(shape, dtype, heard):
     spec = TensorSpec("x", shape, np.dtype(dtype))
     grid = Grid(IntType(8, False), 0.5, 3)
-    assert input_chain(BuildConfig(), spec) == output_chain(BuildConfig(), spec, grid) == Chain(spec)
+    assert input_chain(InputProcessor(), spec) == output_chain(OutputProcessor(), spec, grid) == Chain(spec)
     assert Chain(spec).apply(np.zeros(shape, dtype)).shape == shape
     assert not heard.warnings
 

@@ -9,15 +9,15 @@ import onnx_ir as ir
 
 from qforge.core.editing import Editor
 from qforge.core.errors import UserError
-from qforge.core.graph import OPSET, attribute, constant_of, name_of, shape_of
+from qforge.core.graph import DQ, OPSET, Q, attribute, constant_of, name_of, shape_of
 from qforge.core.inference import is_static, schema_of, subgraphs_of, type_proto, values_read
-from qforge.core.op_traits import RESHAPES
+from qforge.core.op_traits import RANDOM, RESHAPES
 from qforge.core.origins import describe
 from qforge.core.rewriting import Replacement, rule
 from qforge.frontend.reference import RUNTIME_ERRORS, start_session
 
 _LARGEST_GROWTH = 2**28  # elements that a constant may have beyond those of its ingredients
-_NEVER_FOLDED = ("Bernoulli", "Multinomial", "Random", "Dropout", "QuantizeLinear", "DequantizeLinear")
+_NEVER_FOLDED = RANDOM | {"Dropout", Q, DQ}
 
 
 def _reshaped(node: ir.Node, data: np.ndarray, *_: np.ndarray) -> np.ndarray:
@@ -84,12 +84,7 @@ def _is_foldable(node: ir.Node) -> bool:
     inputs = [constant_of(value) for value in values_read(node)]
     if not inputs or any(data is None for data in inputs):
         return False
-    if (
-        node.domain
-        or not schema_of(node.op_type)
-        or node.op_type.startswith(_NEVER_FOLDED)
-        or subgraphs_of(node)
-    ):
+    if node.domain or not schema_of(node.op_type) or node.op_type in _NEVER_FOLDED or subgraphs_of(node):
         return False
     if not all(isinstance(value.type, ir.TensorType) for value in node.outputs):
         return False

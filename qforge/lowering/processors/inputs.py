@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from qforge.config.inputs import input_processor
-from qforge.config.schema import BuildConfig, ColorSpace, DataType, InputProcessor, Layout
+from qforge.config.schema import ColorSpace, DataType, InputProcessor, Layout
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
@@ -24,8 +23,7 @@ _DTYPES = {
 _PERM_TO = {Layout.NCHW: [0, 3, 1, 2], Layout.NHWC: [0, 2, 3, 1]}
 
 
-def input_chain(config: BuildConfig, spec: TensorSpec) -> Chain:
-    processor = input_processor(config, spec.name)
+def input_chain(processor: InputProcessor, spec: TensorSpec) -> Chain:
     layout = tensor_layout(processor, spec.shape)
     where = f"The input processor of {spec.name!r}"
     try:

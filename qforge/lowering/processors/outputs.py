@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from qforge.config.inputs import output_processor
-from qforge.config.schema import BuildConfig, DataType
+from qforge.config.schema import DataType, OutputProcessor
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
@@ -13,9 +12,8 @@ from qforge.runtime.processors import Cast, Chain, Quantize, Step, Transpose
 _DTYPES = {DataType.FP32: "float32", DataType.U8: "uint8"}
 
 
-def output_chain(config: BuildConfig, spec: TensorSpec, grid: Grid | None) -> Chain:
+def output_chain(processor: OutputProcessor, spec: TensorSpec, grid: Grid | None) -> Chain:
     """The chain takes the output's real values. `grid` is the one they lie on, if any is known."""
-    processor = output_processor(config, spec.name)
     where = f"The output processor of {spec.name!r}"
     axes = list(range(len(spec.shape)))
     perm = list(processor.dst_perm) or axes

@@ -56,6 +56,11 @@ def write_handoff(build: Handoff, chip: Chip, folder: Path) -> list[NextStep]:
     needs = {entry.calibration_dataset: _contents(entry, s) for s, entry in zip(specs, wanted, strict=True)}
 
     layers = layer_configs(model, build.plan)
+    if any(entry.start_tensor_names for entry in layers):
+        doubts.append(
+            "Where layer_configs selects a fused layer by its tensors and Pulsar2 does not find them, take "
+            "the layer's name from its frontend/optimized.onnx, as Axera's own recipes do."
+        )
 
     def write(part: ir.Model, datasets: list[InputQuantConfig], kind: str, checks: Sequence[str] = ()) -> str:
         model_file, config_file = f"model{kind or '.qdq'}.onnx", f"pulsar2{kind}.json"

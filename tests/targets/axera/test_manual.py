@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from qforge.targets.axera.chips import CHIPS
-from qforge.targets.axera.manual import manual
+from scripts.axera_manual import manual
 
 
 def test_the_page_is_current():
