@@ -1,5 +1,6 @@
 """Protection's part in a build: handing the decoding to the CPU, and accounting for all that it did."""
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from qforge.lowering import why_unsupported
 from qforge.lowering.settings import batch_limit
 from qforge.quant.auto.search import Outcome
 from qforge.quant.placement import place_types, wanted_precision
+from qforge.quant.precision import FP32
 from qforge.quant.protection.decoding import float_decoding
 from qforge.quant.protection.magnitudes import magnitude_as_one_op, squared_pair
 from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs
@@ -64,21 +66,9 @@ def account(
         unprotected = target.adapt(unprotected) if any(map(on_cpu, model.graph)) else model
     given = {node.name for node in unprotected.graph if on_cpu(node)}
     moved = [name_of(node) for node in model.graph if on_cpu(node) and node.name not in given]
-    changes = {("the CPU", DECODING): moved}
-    needs = structural_needs(model.graph, settings, scheme)
-    precision = wanted_precision(model.graph, settings, scheme) if needs else {}
-    for need in needs:
-        for node in need.nodes:
-            if "input" not in (wanted := precision[node]).pinned:
-                bits = (
-                    wanted.output.bits if need.form == "wide output" and wanted.output else wanted.input.bits
-                )
-                changes.setdefault(("float" if bits > 16 else f"{bits} bits", need.reason), []).append(
-                    name_of(node)
-                )
-    changes["FP16" if scheme.computes_in_half else "wider types", "what was measured to lose the most"] = (
-        outcome.widened
-    )
+    changes = {("the CPU", DECODING): moved, **_by_structure(model.graph, settings, scheme)}
+    wider = "FP16" if scheme.computes_in_half else "wider types"
+    changes[wider, "what was measured to lose the most"] = outcome.widened
     listed = [
         {"form": form, "reason": reason, "nodes": nodes} for (form, reason), nodes in changes.items() if nodes
     ]
@@ -86,6 +76,21 @@ def account(
         return {"changes": listed} if listed else {}
     uniform = _uniform_plan(unprotected, outcome.plan, settings, scheme)
     return {"changes": listed, "unprotected_latency_ms": scheme.latency_ms(unprotected, uniform)}
+
+
+def _by_structure(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[tuple[str, str], list[str]]:
+    """The nodes by the form that they got and the reason, without those that the user set."""
+    needs, changes = structural_needs(graph, settings, scheme), defaultdict(list)
+    precision = wanted_precision(graph, settings, scheme) if needs else {}
+    for need in needs:
+        for node in need.nodes:
+            wanted = precision[node]
+            bits = max(wanted.input.bits, wanted.output.bits if wanted.output else 0)
+            if "input" not in wanted.pinned and bits > USUAL_BITS:
+                changes["float" if wanted.input == FP32 else f"{bits} bits", need.reason].append(
+                    name_of(node)
+                )
+    return {key: list(dict.fromkeys(names)) for key, names in changes.items()}
 
 
 def widths_are_the_users(config: BuildConfig) -> bool:

@@ -43,11 +43,11 @@ def choose_precision(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> 
     }
     _widen_ends(graph, chosen, settings, scheme)
     _widen_transformer(graph, chosen, settings.transformer_opt_level, scheme)
+    signed = _signed_nodes(graph) if scheme.signed_matmul else set()
     for need in structural_needs(graph, settings, scheme):
-        _protect(need, chosen, scheme)
+        _protect(need, chosen, signed, scheme)
 
     entries = sorted(enumerate(settings.layer_configs), key=lambda numbered: _priority(numbered[1]))
-    signed = _signed_nodes(graph) if scheme.signed_matmul else set()
     for number, entry in entries:
         where = f"quant.layer_configs[{number}]"
         selected = _select(graph, nodes, entry, where)
@@ -87,7 +87,7 @@ def _widen(precision: Precision, bits: int) -> None:
     precision.input = IntType(max(precision.input.bits, bits), precision.input.signed)
 
 
-def _protect(need: Need, chosen: dict[ir.Node, Precision], scheme: Scheme) -> None:
+def _protect(need: Need, chosen: dict[ir.Node, Precision], signed: set[ir.Node], scheme: Scheme) -> None:
     """Where the target lacks float for an op, it gets the widest integers."""
     widest = max(scheme.activation_bits)
     for node in need.nodes:
@@ -98,7 +98,8 @@ def _protect(need: Need, chosen: dict[ir.Node, Precision], scheme: Scheme) -> No
             "Cast",
         }
         if need.form == "wide output":
-            precision.output = IntType(widest, precision.input.signed and precision.input != FP32)
+            if precision.input != FP32:
+                precision.output = IntType(widest, precision.input.signed or node in signed)
         elif need.form == "float" and not lacks_float:
             precision.input = precision.weight = FP32
         elif node.op_type not in scheme.narrow_ops:

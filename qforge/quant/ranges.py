@@ -87,8 +87,9 @@ class Ranges:
 
     def _grid(self, sources: Sources, dtype: IntType) -> Grid:
         observer = self._observers[sources]
-        if self._near_whole.isdisjoint(sources):
-            return grid_for(*observer.range(dtype), dtype)
+        grid = grid_for(*observer.range(dtype), dtype)
+        if self._near_whole.isdisjoint(sources) or grid.scale > 1:  # too coarse to hold them all
+            return grid
         return _holding_whole_numbers(observer.low, observer.high, dtype, self._whole.issuperset(sources))
 
     def _observe(self, methods: Mapping[Sources, type[Observer]]) -> dict[Sources, Observer]:
@@ -151,7 +152,7 @@ def _holding_whole_numbers(low: float, high: float, dtype: IntType, only_whole: 
     """A scale that is a power of two has every whole number on a code. Spare codes go to both ends."""
     scale = 2.0 ** math.ceil(math.log2(grid_for(low, high, dtype).scale))
     scale = max(scale, 1.0) if only_whole else scale
-    spare = dtype.qmax - (high - low) / scale
+    spare = (dtype.qmax - (high - low) / scale) * (dtype.bits > 8 or low < 0)  # a byte keeps its own codes
     return Grid(dtype, scale, 0 if dtype.signed else min(round(spare / 2 - low / scale), dtype.qmax))
 
 

@@ -5,10 +5,11 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from qforge.core.editing import operand
 from qforge.core.graph import constant_of, has_weights, npu_nodes, on_cpu, shape_of
-from qforge.core.op_traits import ACTIVATIONS, ARITHMETIC, BOUNDED, CLAMPS, PRODUCTS, SHARES_GRID
+from qforge.core.op_traits import ACTIVATIONS, ARITHMETIC, BOUNDED, CLAMPS, PRODUCTS
 from qforge.core.operands import data_inputs, is_float
-from qforge.quant.protection.meanings import origins
+from qforge.quant.protection.meanings import makers
 
 
 def tail(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
@@ -52,15 +53,8 @@ def _connected(nodes: list[ir.Node], seeds: list[ir.Node]) -> list[ir.Node]:
 def _is_layer(node: ir.Node) -> bool:
     """Not the fixed Conv with which YOLOv8 takes the mean of a Softmax over distances."""
     if has_weights(node) and shape_of(node.inputs[1])[0] == 1:
-        return {maker.op_type for maker in _makers(node.inputs[0])} != {"Softmax"}
+        return {maker.op_type for maker in makers([operand(node)])} != {"Softmax"}
     return node.op_type in PRODUCTS
-
-
-def _makers(value: ir.Value | None) -> list[ir.Node]:
-    """The nodes that computed the tensor's values, which have only been moved since."""
-    assert value is not None
-    moved = origins([value], SHARES_GRID)
-    return [node for each in moved if (node := each.producer()) and node.op_type not in SHARES_GRID]
 
 
 def _joins_unlike_values(node: ir.Node) -> bool:
@@ -72,7 +66,7 @@ def _joins_unlike_values(node: ir.Node) -> bool:
             return "probabilities"
         return "features" if _is_layer(maker) or maker.op_type in ACTIVATIONS else maker
 
-    return len(set(map(kind, _makers(node.outputs[0])))) > 1
+    return len(set(map(kind, makers(node.outputs)))) > 1
 
 
 def _picks_rows(node: ir.Node) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import SENTINEL, constant_of, input_at, npu_nodes
+from qforge.core.editing import made_by
+from qforge.core.graph import SENTINEL, constant_of, has_weights, npu_nodes
 from qforge.core.op_traits import (
     ARITHMETIC,
     CHOOSES,
@@ -25,6 +26,7 @@ from qforge.frontend.attention import mask_constants
 
 _KEEPS_WHOLE = MOVES_DATA | SUMS | CHOOSES | CLAMPS | {"Mul", "Mod", "Abs", "Neg", "Cast"}
 _CARRIES_SENTINELS = MOVES_DATA | ARITHMETIC | CHOOSES | {"Neg", "Pad", "Cast"}
+_TINY = 1e-3
 _COORDINATE_INPUT = {"GridSample": 1, "RoiAlign": 1, "Sin": 0, "Cos": 0}
 
 
@@ -37,6 +39,12 @@ def origins(values: Iterable[ir.Value], through: Collection[str]) -> set[ir.Valu
             if (node := value.producer()) and node.op_type in through:
                 pending += data_inputs(node).values()
     return found
+
+
+def makers(values: Iterable[ir.Value]) -> list[ir.Node]:
+    """The nodes that computed these tensors' values, which have only been moved since."""
+    moved = origins(values, SHARES_GRID)
+    return [node for each in moved if (node := each.producer()) and node.op_type not in SHARES_GRID]
 
 
 def _results(values: Iterable[ir.Value], through: Collection[str]) -> set[ir.Value]:
@@ -67,6 +75,16 @@ def whole_numbers(graph: ir.Graph) -> set[ir.Value]:
     return whole
 
 
+def small_whole_numbers(whole: set[ir.Value]) -> set[ir.Value]:
+    """Those of `whole` that 8 bits hold: booleans, signs, bytes such as pixels, and constants."""
+
+    def is_small(maker: ir.Node) -> bool:
+        source = maker.inputs[0] if maker.op_type == "Cast" else None
+        return maker.op_type == "Sign" or bool(source and source.dtype and source.dtype.itemsize <= 1)
+
+    return {value for value in whole if all(map(is_small, makers([value])))}
+
+
 def rounded_to_whole(graph: ir.Graph) -> set[ir.Value]:
     """The float tensors that Floor, Ceil, Round or a Cast to an integer reads."""
     return {
@@ -87,11 +105,27 @@ def coordinates(graph: ir.Graph) -> set[ir.Value]:
     return origins([*read, *rounded_to_whole(graph)], ELEMENTWISE | SHARES_GRID | {"CumSum"})
 
 
-def magnified(graph: ir.Graph) -> set[ir.Value]:
-    """Divisors and the inputs of Log and its kin, whose smallest values matter as much as their largest."""
-    read = [value for node in npu_nodes(graph) if (value := _magnified_input(node))]
-    sums = {"ReduceSum", "ReduceMean", "ReduceL2", "ReduceSumSquare"}
-    return origins([value for value in read if value.const_value is None], ELEMENTWISE | SHARES_GRID | sums)
+def magnifying(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes on the way to a divisor or a Log, where the smallest values matter as much as the largest."""
+    pending = [node for node in npu_nodes(graph) if _magnified_inputs(node)]
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        for value in _magnified_inputs(node) or data_inputs(node).values():
+            if (before := value.producer()) and before not in found and _keeps_small_values(before):
+                found.add(before)
+                pending.append(before)
+    return found
+
+
+def guarded_divisions(graph: ir.Graph) -> list[ir.Node]:
+    """Each Div whose divisor has a tiny constant added to it, and that Add."""
+    found = []
+    for node in npu_nodes(graph):
+        if node.op_type == "Div" and is_float(node.outputs[0]) and (guard := made_by(node.inputs[1], "Add")):
+            constants = [data for value in guard.inputs if (data := constant_of(value)) is not None]
+            found += [guard, node] * any(np.abs(data).max() < _TINY for data in constants)
+    return found
 
 
 def residual_streams(graph: ir.Graph) -> set[ir.Value]:
@@ -134,12 +168,23 @@ def may_be_infinite(graph: ir.Graph) -> set[ir.Value]:
     return {value for value in reached if not any(node.op_type in PRODUCTS for node in value.consumers())}
 
 
-def _magnified_input(node: ir.Node) -> ir.Value | None:
-    if node.op_type == "Pow":
-        exponent = constant_of(input_at(node, 1))
-        return node.inputs[0] if exponent is not None and (exponent < 1).any() else None
-    value = input_at(node, node.op_type == "Div") if node.op_type in MAGNIFIES | {"Div"} else None
-    return value if is_float(value) else None
+def _magnified_inputs(node: ir.Node) -> list[ir.Value]:
+    exponent = constant_of(node.inputs[1]) if node.op_type == "Pow" else None
+    magnifies = node.op_type in MAGNIFIES | {"Div"} or (exponent is not None and (exponent < 1).any())
+    value = data_inputs(node).get(int(node.op_type == "Div")) if magnifies else None
+    return [value] if value is not None and value.const_value is None else []
+
+
+def _keeps_small_values(node: ir.Node) -> bool:
+    """A layer does if nothing cancels in it, as in a mel filter bank."""
+    if has_weights(node):
+        return bool(np.all(np.asarray(constant_of(node.inputs[1])) >= 0))
+    return node.op_type in ELEMENTWISE | SHARES_GRID | {
+        "ReduceSum",
+        "ReduceMean",
+        "ReduceL2",
+        "ReduceSumSquare",
+    }
 
 
 def _is_real(value: ir.Value | None) -> bool:

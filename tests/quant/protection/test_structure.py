@@ -188,9 +188,10 @@ def test_a_residual_stream_with_an_outlier_keeps_its_other_channels(tmp_path, ta
 def test_the_input_of_a_logarithm_keeps_its_small_values(tmp_path):
     model = as_written(
         """g (float[1,32] x) => (float[1,8] y) {
-            power = Mul(x, x)  floored = Add(power, epsilon)  level = Log(floored)  y = MatMul(level, w)
+            power = Mul(x, x)  bands = MatMul(power, bank)  floored = Add(bands, epsilon)
+            level = Log(floored)  y = MatMul(level, w)
         }""",
-        epsilon=1e-6, w=weights(8, 32).T,
+        epsilon=1e-6, bank=np.repeat(np.eye(16), 2, 0), w=weights(8, 16).T,
     )  # fmt: skip
     made = project(tmp_path, model, normal(32, x=(1, 32)))
     exact, found, metrics = results(made, target_hardware="GENERIC")
@@ -209,3 +210,28 @@ def test_the_magnitude_of_a_spectrum_keeps_its_quiet_bins(tmp_path):
     samples = [{name: x * loud for name, x in each.items()} for each in normal(32, re=(1, 64), im=(1, 64))]
     exact, found, _ = results(project(tmp_path, model, samples))
     assert all(sqnr(exact["y"], each["y"]) > 30 for each in found)
+
+
+@TARGETS
+def test_the_constant_that_keeps_a_divisor_from_zero_is_not_rounded_away(tmp_path, target):
+    model = as_written(
+        """g (float[16,4] x) => (float[16,4] y) {
+            r = Relu(x)  above = MatMul(r, w)  total = MatMul(r, ones)  safe = Add(total, epsilon)
+            mean = Div(above, safe)  y = MatMul(mean, w)
+        }""",
+        w=(4, 4), ones=np.ones((4, 1)), epsilon=1e-15,
+    )  # fmt: skip
+    samples = [{"x": np.rint(sample["x"] * 3)} for sample in normal(16, x=(16, 4))]
+    exact, found, _ = results(project(tmp_path, model, samples), target_hardware=target)
+    assert all(sqnr(exact["y"], each["y"]) > 25 for each in found)
+
+
+def test_pixels_that_are_cast_from_bytes_stay_at_eight_bits_and_exact(tmp_path):
+    model = as_written(
+        "g (uint8[1,3,8,8] x) => (float[1,4,8,8] y) { real = Cast <to = 1> (x)  y = Conv(real, w) }",
+        w=weights(4, 3, 1, 1) / 70,
+    )
+    pixels = np.random.default_rng(0).integers(5, 250, (8, 1, 3, 8, 8), np.uint8)
+    build = project(tmp_path, model, [{"x": x} for x in pixels]).build()
+    grid = load_plan(build.output_dir / "quant/plan.safetensors").tensor_grid("real")
+    assert (str(grid.dtype), grid.scale, grid.zero_point) == ("U8", 1, 0)
