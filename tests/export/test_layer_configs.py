@@ -40,7 +40,7 @@ def test_attention_is_repeated_as_axeras_recipes_do():
     model = canonicalize(detector())
     said = {
         selected: (entry.data_type, entry.output_data_type)
-        for entry in layer_configs(model, plan_for(model))
+        for entry in layer_configs(model, plan_for(model, protect=False))
         for selected in (*entry.layer_names, *entry.op_types)
     }
     assert said["n_qkv"] == (None, "S8") and said["n_mixed"] == ("S8", None)

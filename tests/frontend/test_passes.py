@@ -216,11 +216,11 @@ def test_a_tail_with_data_dependent_shapes_goes_to_the_cpu(heard):
     model = equivalent(proto)
     assert [on_cpu(node) for node in model.graph] == [False, False, True, True, True, True]
     assert [value.name for value in npu_outputs(model.graph)] == ["boxes", "scores"]
-    assert "'nms'" in heard.warnings[0] and 'output_names=["boxes","scores"]' in heard.warnings[0]
+    assert "'nms'" in heard.notes[0] and not heard.warnings
     assert ops(canonical(proto, output_names=["boxes", "scores"])) == ["Abs", "Sigmoid"]
 
 
-def test_a_loop_runs_on_the_cpu_with_its_body_upgraded(heard):
+def test_a_loop_runs_on_the_cpu_with_its_body_upgraded():
     text = """g (float[2,3] x) => (float[2,3] y) {
         start = Relu(x)
         captured = Tanh(x)
@@ -233,7 +233,7 @@ def test_a_loop_runs_on_the_cpu_with_its_body_upgraded(heard):
     }"""
     model = equivalent(build(text, opset=12, three=3, yes=True))
     assert [on_cpu(node) for node in model.graph] == [False, False, True]
-    assert 'output_names=["start","captured"]' in heard.warnings[0]
+    assert [value.name for value in npu_outputs(model.graph)] == ["start", "captured"]
 
 
 def test_resize_has_the_size_that_runtimes_give_it():

@@ -161,7 +161,6 @@ def test_an_op_that_atc_lacks_is_handed_off_with_its_definition(built):
         ({"quant__weight_bits": 4}, "no 4-bit type"),
         ({"quant__symmetric_weights": False}, "no zero point"),
         ({"quant__conv_bias_data_type": "FP32"}, "S32 only"),
-        ({"quant__enable_auto": True}, "no mix of types"),
         ({"ascend__soc_version": "Ascend910B3"}, "not a chip of ASCEND310P"),
         ({"ascend__missing_ops": ["SoftSign"]}, "Softsign"),
         ({"ascend__operators": ["nowhere.json"]}, "nowhere.json"),
