@@ -50,19 +50,10 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
     calibration = open_calibration(config, specs) if calibrates or _has_local_data(config, specs) else None
     evaluation, unfitted, search = open_evaluation(config, specs), None, None
     if calibration:
-        unfitted = _apart_from(
-            calibration, open_spare(config, specs, _MOST_SPARE * calibration.members_per_sample)
-        )
-        judged = _apart_from(calibration, evaluation) if evaluation else unfitted
-        if judged is None or (
-            not evaluation and len(judged.names) < min(_FEWEST_SPARE, len(calibration.names) // 4)
-        ):
-            whole = calibration
-            calibration, held = _hold_out(whole, settings.auto.holdout, streaming)
-            unfitted = _apart_from(calibration, held) or unfitted
+        calibration, unfitted = _split(config, specs, calibration, evaluation)
     if calibration and evaluation:
-        listed, evaluation = len(evaluation.names), _apart_from(calibration, evaluation) or evaluation
-        if left_out := listed - len(evaluation.names):
+        listed, evaluation = len(evaluation.names), _apart_from(calibration, evaluation)
+        if left_out := listed - len(evaluation.names if evaluation else ()):
             events.note(
                 f"{left_out} samples of eval.dataset are calibration samples too, and are not scored."
             )
@@ -86,7 +77,24 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
         if config.eval.metric:
             raise UserError("eval.metric needs data: set eval.dataset.")
         events.note("There is no data, so the outputs are not scored. To score them, set eval.dataset.")
-    return BuildData(calibration, held_out, search, search or unfitted or calibration, feeds, few, probes)
+    steering = search or unfitted or (calibration and calibration.subset(_first_few(calibration)))
+    return BuildData(calibration, held_out, search, steering, feeds, few, probes)
+
+
+def _split(
+    config: BuildConfig, specs: list[TensorSpec], calibration: SampleSet, evaluation: SampleSet | None
+) -> tuple[SampleSet, SampleSet | None]:
+    """What to fit to, and what to judge by. Samples are given up only if there are no others."""
+    spare = _apart_from(calibration, open_spare(config, specs, _MOST_SPARE * calibration.members_per_sample))
+    has_enough = spare is not None and len(spare.names) >= min(_FEWEST_SPARE, len(calibration.names) // 4)
+    if _apart_from(calibration, evaluation) or (has_enough and not evaluation):
+        return calibration, spare
+    fitted, held = _hold_out(calibration, config.quant.auto.holdout, bool(config.quant.state_pairs))
+    return fitted, _apart_from(fitted, held) or spare
+
+
+def _first_few(samples: SampleSet) -> range:
+    return range(min(len(samples.names), _MOST_SPARE * samples.members_per_sample))
 
 
 def _apart_from(fitted: SampleSet, samples: SampleSet | None) -> SampleSet | None:

@@ -1,7 +1,7 @@
 """What methods of every kind share: a name, options, and a place in the build's one list of methods."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar
@@ -92,11 +92,6 @@ def chosen_methods(settings: QuantConfig, kind: type[Any] = Method) -> list[type
 def learns(settings: QuantConfig) -> bool:
     """Whether any block method or weight rounding runs."""
     return settings.finetune_epochs > 0 and any(method.fits_blocks for method in chosen_methods(settings))
-
-
-def without_learning(settings: QuantConfig) -> QuantConfig:
-    """The same methods up to where the learned ones would start."""
-    return replace(settings, finetune_epochs=0)
 
 
 def check_methods(settings: QuantConfig) -> None:

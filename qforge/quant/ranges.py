@@ -13,7 +13,7 @@ from qforge.core.errors import UserError
 from qforge.core.graph import SENTINEL, Samples, attribute, name_of, npu_outputs
 from qforge.core.op_traits import BOUNDED, CLAMPS, GLOBAL_MEANS, SHARES_GRID
 from qforge.core.operands import sole_reader
-from qforge.core.plan import Grid, IntType
+from qforge.core.plan import Datapath, Grid, IntType
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Watch
 from qforge.frontend.attention import MASK_MAGNITUDE
@@ -22,6 +22,7 @@ from qforge.quant.observers import Observer, SharedObservations, grid_for, obser
 from qforge.quant.protection import meanings
 
 _MASKED = MASK_MAGNITUDE / 2  # no real logit goes this far below zero
+_HEADROOM = 1.5
 
 Sources = tuple[ir.Value, ...]
 """The tensors and constants whose values one grid must cover."""
@@ -33,14 +34,7 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
     exact = meanings.whole_numbers(graph) | meanings.coordinates(graph) | meanings.infinities(graph)
     for group, sources in annotation.sources.items():
         for value in sources:
-            producer = value.producer()
-            if (
-                value.const_value is not None
-                or value in exact
-                or (producer and producer.op_type in BOUNDED)
-                or _softmax_of(value)
-                or _is_averaged(value)
-            ):
+            if _is_bounded(value) or value in exact or _softmax_of(value) or _is_averaged(value):
                 groups.add(group)
     return groups - {""}
 
@@ -71,7 +65,7 @@ class Ranges:
         for name, sources in annotation.sources.items():
             key = tuple(sources), groups[name].dtype
             if key not in self._grids:
-                self._grids[key] = self._grid(*key)
+                self._grids[key] = self._grid(*key, annotation.plan.datapath)
             groups[name] = self._grids[key]
         annotation.calibrated = True
 
@@ -85,12 +79,18 @@ class Ranges:
             methods |= {sources: Observer for name, sources in new.items() if name in unclipped}
             self._observers |= self._network.retrying(lambda: self._observe(methods))
 
-    def _grid(self, sources: Sources, dtype: IntType) -> Grid:
+    def _grid(self, sources: Sources, dtype: IntType, datapath: Datapath) -> Grid:
         observer = self._observers[sources]
-        grid = grid_for(*observer.range(dtype), dtype)
-        if self._near_whole.isdisjoint(sources) or grid.scale > 1:  # too coarse to hold them all
+        # At 16 bits, room for values that calibration has not seen costs far less than clipping them would.
+        has_bits_to_spare = self._settings.protect and dtype.bits >= 16 and not datapath.snaps
+        room = _HEADROOM if has_bits_to_spare and not all(map(_is_bounded, sources)) else 1
+        low, high = observer.range(dtype)
+        grid = grid_for(low * room, high * room, dtype)
+        if self._near_whole.isdisjoint(sources) or grid.scale > room:  # too coarse to hold them all
             return grid
-        return _holding_whole_numbers(observer.low, observer.high, dtype, self._whole.issuperset(sources))
+        room = min(room, room / grid.scale)  # whole numbers come first
+        only_whole = self._whole.issuperset(sources)
+        return _holding_whole_numbers(observer.low * room, observer.high * room, dtype, only_whole)
 
     def _observe(self, methods: Mapping[Sources, type[Observer]]) -> dict[Sources, Observer]:
         observers = {sources: method(self._settings) for sources, method in methods.items()}
@@ -154,6 +154,11 @@ def _holding_whole_numbers(low: float, high: float, dtype: IntType, only_whole: 
     scale = max(scale, 1.0) if only_whole else scale
     spare = (dtype.qmax - (high - low) / scale) * (dtype.bits > 8 or low < 0)  # a byte keeps its own codes
     return Grid(dtype, scale, 0 if dtype.signed else min(round(spare / 2 - low / scale), dtype.qmax))
+
+
+def _is_bounded(value: ir.Value) -> bool:
+    producer = value.producer()
+    return value.const_value is not None or bool(producer and producer.op_type in BOUNDED)
 
 
 def _is_averaged(value: ir.Value) -> bool:

@@ -80,10 +80,17 @@ def test_eval_task_overrides_the_inferred_one(tmp_path, capsys):
     [
         ({"calibration__size": 16, "calibration__spread": False}, range(16, 24)),
         ({}, range(3, 24, 4)),
+        ({"quant__auto__holdout": 0.5}, range(1, 24, 2)),
         ({"calibration__size": 4, "calibration__spread": False, "eval__dataset": "data"}, range(4, 24)),
         ({"eval__dataset": "data"}, range(3, 24, 4)),
     ],
-    ids=["further files", "held out", "the rest of eval.dataset", "eval.dataset is the calibration data"],
+    ids=[
+        "further files",
+        "held out",
+        "half held out",
+        "the rest of eval.dataset",
+        "eval.dataset is the calibration data",
+    ],
 )
 def test_only_samples_that_nothing_was_fitted_to_are_scored(tmp_path, monkeypatch, settings, scored):
     monkeypatch.chdir(tmp_path)

@@ -63,11 +63,11 @@ quant.auto.metric: quant/auto/test_search.py::test_the_users_metric_decides
 quant.auto.max_size_mb: quant/auto/test_search.py::test_a_size_budget_chooses_among_weight_widths
 quant.auto.max_latency_ms: quant/auto/test_search.py::test_a_latency_budget_holds_even_where_moving_data_takes_the_time
 quant.auto.max_wide_macs: quant/auto/test_search.py::test_a_budget_alone_buys_the_least_noise
-quant.auto.default_sqnr_db: quant/auto/test_search.py::test_the_default_goal_keeps_to_its_budget
-quant.auto.default_wide_macs: quant/auto/test_search.py::test_the_default_goal_keeps_to_its_budget
+quant.auto.default_sqnr_db: quant/auto/test_search.py::test_the_default_goal_is_a_good_verdict
+quant.auto.default_wide_macs: quant/auto/test_search.py::test_a_budget_is_blamed_only_if_wider_types_would_reach_the_goal
 quant.auto.slack_db: quant/auto/test_search.py::test_an_unreachable_goal_is_reported_with_a_mix_near_the_best
 quant.auto.margin: quant/auto/test_search.py::test_a_margin_buys_less_noise_with_what_is_nearly_free
-quant.auto.holdout: quant/auto/test_search.py::test_the_search_settings_take_effect
+quant.auto.holdout: analysis/test_verdict.py::test_only_samples_that_nothing_was_fitted_to_are_scored
 quant.auto.probes: quant/auto/test_search.py::test_the_search_settings_take_effect
 quant.auto.tries: quant/auto/test_search.py::test_the_search_settings_take_effect
 quant.observer.percentile: quant/test_observers.py::test_percentile_is_numpys_quantile

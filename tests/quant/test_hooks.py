@@ -13,7 +13,7 @@ from qforge.core.errors import CheckFailed, UserError
 from qforge.engine.network import Network
 from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.graph_pass import equalize
-from qforge.quant.method import METHODS, check_methods, chosen_methods, learns, without_learning
+from qforge.quant.method import METHODS, check_methods, chosen_methods, learns
 from tests.graphs import CPU, calibrated, contents, parse, quant_config, random_samples, sqnr_db
 from tests.quant.models import assert_sound, residual
 
@@ -68,11 +68,9 @@ def test_the_list_is_in_running_order_and_a_learned_plug_in_starts_from_the_solv
     settings = quant_config(enable_balancing=True, enable_rotation=True, extra_methods=["Mine"])
     assert [m.name for m in chosen_methods(settings)] == ["MinMax", "Rotation", "Balancing", "Solver", "Mine"]
     assert "Solver" not in [m.name for m in chosen_methods(replace(settings, init="nearest"))]
-    assert learns(settings) and not learns(without_learning(settings))
+    assert learns(settings) and not learns(replace(settings, finetune_epochs=0))
     solved = calibrated(residual(), SAMPLES, enable_solver=True)
-    unlearned = calibrated(
-        residual(), SAMPLES, **vars(without_learning(quant_config(extra_methods=["Mine"])))
-    )
+    unlearned = calibrated(residual(), SAMPLES, extra_methods=["Mine"], finetune_epochs=0)
     assert contents(unlearned) == contents(solved)
 
 

@@ -20,12 +20,11 @@ from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe
 from qforge.quant.auto.ladder import Ladder, Prices
 from qforge.quant.auto.sensitivity import Noise, measure_noise, noise_of
-from qforge.quant.method import learns, without_learning
 from qforge.quant.protection.structure import USUAL_BITS
 from qforge.quant.quantize import quantize
 from qforge.quant.seeds import seeded
 
-_ROUNDS = 3
+_RETRIES = 2
 _NEAR_DB = 3.0
 _CLOSE_ENOUGH = 0.025  # of the narrowest mix's cost
 _SHOWN_NODES = 10
@@ -90,25 +89,19 @@ class Search:
                 events.warn(
                     "quant=auto has nothing to choose: every layer is set already, or as wide as can be."
                 )
-            return self._outcome({}, self._quantize({}, settings))
-        mix = self._first_mix()
+            return self._outcome({}, self._quantize({}))
+        plan = self._quantize(mix := self._first_mix())
         # What narrow weights lose, the user has chosen to lose, and wider activations would not bring back.
-        if goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS):
-            solving = without_learning(settings) if learns(settings) else settings
-            plan = self._quantize(mix, solving)
-            for _ in range(_ROUNDS - 1):
-                if goal.met_by(self._referee.scores(plan)) or (wider := self._next_mix(mix, plan)) is None:
-                    break
-                mix, plan = wider, self._quantize(wider, solving)
-            if solving is settings:
-                return self._outcome(mix, plan)
-        return self._outcome(mix, self._quantize(mix, settings))
+        may_retry = goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS)
+        for _ in range(_RETRIES if may_retry else 0):
+            if goal.met_by(self._referee.scores(plan)) or (wider := self._next_mix(mix, plan)) is None:
+                break
+            mix, plan = wider, self._quantize(wider)
+        return self._outcome(mix, plan)
 
-    def _quantize(self, mix: Mix, settings: QuantConfig) -> QuantPlan:
-        annotation = self._drafts.calibrated(mix)
-        return quantize(
-            self._network, self._samples, settings, self._scheme, self._seed, self._work_folder, annotation
-        )
+    def _quantize(self, mix: Mix) -> QuantPlan:
+        given = self._network, self._samples, self._settings, self._scheme
+        return quantize(*given, self._seed, self._work_folder, self._drafts.calibrated(mix))
 
     def _first_mix(self) -> Mix:
         """Its drafts have float weights, which cost nothing and are close to what the solver gives."""
