@@ -88,7 +88,7 @@ class Ranges:
         grid = grid_for(low * room, high * room, dtype)
         if self._near_whole.isdisjoint(sources) or grid.scale > room:  # too coarse to hold them all
             return grid
-        room = min(room, room / grid.scale)  # whole numbers come first
+        room = room if grid.scale < 1 else 1  # whole numbers come first
         only_whole = self._whole.issuperset(sources)
         return _holding_whole_numbers(observer.low * room, observer.high * room, dtype, only_whole)
 
