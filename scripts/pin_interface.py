@@ -19,6 +19,7 @@ from qforge.cli.commands import COMMANDS
 from qforge.config.paths import CONF
 from qforge.config.tree import walk
 from qforge.core.plan import IntType
+from qforge.data import Geometry
 from qforge.pipeline.stages import BuildResult
 from qforge.quant.block_method import BlockProblem
 from qforge.quant.graph_pass import GraphProblem
@@ -27,6 +28,7 @@ from qforge.quant.layerwise.statistics import Statistics
 from qforge.quant.learning.rounding import Progress
 from qforge.runtime import session
 from qforge.targets.target import Handoff
+from qforge.tasks.task import Evidence
 
 PIN = Path(__file__).parents[1] / "tests/public/interface.txt"
 
@@ -42,6 +44,8 @@ _MEMBERS = {
     "learns_grids learns_zero_points drops_activations rate_decays",
     qforge.Loss: "compute",
     qforge.Target: "write_handoff",
+    qforge.Task: "recognise compare describe",
+    qforge.Tally: "count agreed lost agreement loss",
     # The rest reach users as arguments and results. Users never import or construct them.
     BuildResult: "output_dir metrics",
     session.NodeArg: "name dtype shape",
@@ -53,6 +57,8 @@ _MEMBERS = {
     GraphProblem: "measure divide reader_ranges writer_ranges rescaled copy",
     BlockProblem: "name layers free_groups draft outputs error",
     Progress: "done beta strength",
+    Evidence: "outputs results shape values",
+    Geometry: "size resized padding scale to_photo",
     Handoff: "config float_model qdq_model samples",
 }
 _PYAXENGINE = (

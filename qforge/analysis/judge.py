@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qforge.analysis.box_labels import BoxLabels, BoxScores
 from qforge.analysis.build_data import BuildData
 from qforge.analysis.predictions import float_predictions, predictions
 from qforge.analysis.scores import Scores
@@ -22,6 +23,7 @@ from qforge.data import SampleSet
 from qforge.engine.network import Network
 from qforge.tasks import choose_task
 from qforge.tasks.classification import Classification
+from qforge.tasks.detection import Detection
 from qforge.tasks.parts import Part, find_parts, judged_outputs, scores_behind
 from qforge.tasks.task import Evidence, Task
 
@@ -45,6 +47,7 @@ class Purpose:
         state_pairs: Mapping[str, str],
         task_name: str,
         labelled: bool = False,
+        class_count: int = 0,
     ) -> "Purpose":
         graph = original.model.graph
         outputs = list(dict.fromkeys(name_of(scores_behind(v)) for v in judged_outputs(graph, state_pairs)))
@@ -52,7 +55,7 @@ class Purpose:
         shown = [*graph.inputs, *graph.outputs, *(v for v in suppressed if v and v.producer())]
         tensors = dict.fromkeys([*outputs, *map(name_of, shown)])
         results = original.retrying(lambda: list(predictions(original, QuantPlan(), few, {}, tensors)))
-        evidence = Evidence(graph, outputs, results)
+        evidence = Evidence(graph, outputs, results, class_count)
         task = choose_task(task_name, evidence)
         if task is None and task_name == "auto" and labelled:
             task = Classification.recognise(evidence, told=True)
@@ -76,6 +79,7 @@ class Judge:
         self._labels = _labels_for(task, samples)
         self._remembered: list[Sample] | None = None
         self._last: tuple[QuantPlan, Verdict] | None = None
+        self.box_labels = original.retrying(self._find_box_labels)
 
     def remember(self) -> None:
         """Keeps the float model's results, for a judge that will see many plans, unless they are huge."""
@@ -96,6 +100,18 @@ class Judge:
         self._last = (plan, verdict) if limit is None else self._last
         return verdict
 
+    def _find_box_labels(self) -> BoxLabels | None:
+        task, samples = self.purpose.task, self.samples
+        if not isinstance(samples, SampleSet) or samples.truth is None:
+            return None
+        if isinstance(task, Detection):
+            return BoxLabels.of(task, samples.truth, self._float_results())
+        events.warn(
+            "eval.dataset has labelled objects, but the model is not judged as a detector, so there is no "
+            "mAP. A head that qforge does not know takes a small decoder: see docs/extending.md."
+        )
+        return None
+
     def _float_results(self) -> Iterable[Sample]:
         purpose = self.purpose
         return self._remembered or float_predictions(
@@ -112,6 +128,7 @@ class Judge:
         ]
         found = predictions(network, plan, self.samples, self.purpose.state_pairs, self._tensors, limit)
         labels = iter(self._labels)
+        scores.boxes = BoxScores(self.box_labels) if self.box_labels and limit is None else None
         with events.progress("Evaluating", min(len(self.samples), limit or len(self.samples))) as advance:
             for exact, quantized in zip(islice(self._float_results(), limit), found, strict=True):
                 scores.samples += 1
@@ -120,9 +137,14 @@ class Judge:
                 for name in self._varying:
                     scores.same_shape[name] += exact[name].shape == quantized[name].shape
                     scores.identical[name] += np.array_equal(exact[name], quantized[name])
-                if task:
-                    with np.errstate(all="ignore"):  # a ruined model may give any values
+                with np.errstate(all="ignore"):  # a ruined model may give any values
+                    if task:
                         scores.tally += task.compare(exact, quantized)
+                        scores.gallery.add(task.views(exact, quantized) if limit is None else ())
+                    if isinstance(task, Detection):
+                        scores.outlines += task.compare_outlines(exact, quantized)
+                    if scores.boxes:
+                        scores.boxes.add(exact, quantized)
                 if isinstance(task, Classification):
                     answers = zip(task.decide(exact), task.decide(quantized), labels, strict=False)
                     scores.hits += [(bool(a == label), bool(b == label)) for a, b, label in answers]
@@ -155,7 +177,9 @@ def appoint_judges(
     if data.scored is None:
         return None
     labelled = data.scored.labels is not None
-    purpose = Purpose.of(original, data.few, config.quant.state_pairs, config.eval.task, labelled)
+    purpose = Purpose.of(
+        original, data.few, config.quant.state_pairs, config.eval.task, labelled, len(config.eval.class_names)
+    )
     final = Judge(purpose, data.scored, metric, held_out=data.held_out is not None)
     if data.steering is None or data.steering is data.scored:
         return Judges(final, final)

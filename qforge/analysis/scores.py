@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from qforge.analysis.box_labels import BoxScores
+from qforge.analysis.gallery import Gallery
 from qforge.quant.similarity import Similarity
 from qforge.tasks.parts import Part
 from qforge.tasks.task import Tally, Task
@@ -17,6 +19,11 @@ class Scores:
     held_out: bool
     samples: int = 0
     tally: Tally = field(default_factory=Tally)
+    outlines: Tally = field(default_factory=Tally)
+    """Of a detector's masks or keypoints."""
+    boxes: BoxScores | None = None
+    """Against labelled objects."""
+    gallery: Gallery = field(default_factory=Gallery)
     similarities: dict[str, Similarity] = field(default_factory=lambda: defaultdict(Similarity))
     """Of the outputs of fixed shape, the tensors that the CPU reads, and the parts."""
     outputs: list[str] = field(default_factory=list)
@@ -74,6 +81,10 @@ class Scores:
             }
         if self.hits:
             metrics["float_top1"], metrics["top1"] = self.top1
+        if self.outlines.count:
+            metrics["outline_agreement"] = self.outlines.agreement
+        if self.boxes:
+            metrics |= self.boxes.as_metrics()
         if self.metric:
             metrics["metric"] = {name: {"float": a, "quantized": b} for name, (a, b) in self.metric.items()}
         return metrics

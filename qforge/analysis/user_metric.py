@@ -1,16 +1,17 @@
 """`eval.metric`: the user's own score, such as mAP or WER."""
 
 import importlib
+import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qforge.analysis.predictions import predictions
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError, described, did_you_mean
 from qforge.core.graph import Sample, name_of
 from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
@@ -23,7 +24,7 @@ Result = tuple[str, Sample]
 @dataclass(frozen=True)
 class UserMetric:
     name: str
-    function: Callable[[Iterator[Result]], Any]
+    function: Callable[..., Any]
 
     def score(
         self, network: Network, plan: QuantPlan, samples: SampleSet, state_pairs: Mapping[str, str]
@@ -45,11 +46,22 @@ class UserMetric:
                 raise
 
         try:
-            return self._numbers(self.function(results()))
+            return self._numbers(self.function(results(), **self._asked_for(samples)))
         except Exception as error:
             if ours or isinstance(error, UserError):
                 raise
-            raise UserError(f"eval.metric: {self.name} raised {_described(error)}") from error
+            raise UserError(f"eval.metric: {self.name} raised {described(error)}") from error
+
+    def _asked_for(self, samples: SampleSet) -> dict[str, Any]:
+        """A function with a parameter of this name learns where each photo lies in the model's input."""
+        with suppress(ValueError):  # some built-in functions have no signature
+            if "geometries" in inspect.signature(self.function).parameters:
+                if (geometries := samples.geometries()) is None:
+                    raise UserError(
+                        f"eval.metric: {self.name} takes geometries, but the samples are not photos."
+                    )
+                return {"geometries": dict(zip(samples.names, geometries, strict=True))}
+        return {}
 
     def _numbers(self, value: Any) -> dict[str, float]:
         try:
@@ -70,7 +82,7 @@ def load_metric(reference: str) -> UserMetric:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise UserError(f"eval.metric: importing {module_name!r} raised {_described(error)}") from error
+        raise UserError(f"eval.metric: importing {module_name!r} raised {described(error)}") from error
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
         raise UserError(
@@ -100,9 +112,3 @@ def _row(batch: Sample, row: int, size: int) -> Sample:
                 "Build at batch 1, or save a whole batch in each file."
             )
     return {name: array[row : row + 1] for name, array in batch.items()}
-
-
-def _described(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    where = "" if place.filename.startswith("<") else f" ({place.filename}, line {place.lineno})"
-    return f"{type(error).__name__}: {error}{where}."

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from qforge.analysis.scores import Scores
 from qforge.tasks.classification import Classification
+from qforge.tasks.detection import Detection
 from qforge.tasks.task import Limits
 
 Grade = Literal["good", "degraded", "broken"]
@@ -17,9 +18,11 @@ Grade = Literal["good", "degraded", "broken"]
 _PART = Limits(0.4, 1, 25)
 _PART_BESIDE_A_TASK = Limits(15, 25, math.inf)
 _TOP1_POINTS = Limits(0.5, 1, 20)
+_MAP_POINTS = Limits(0.5, 1, 10)
 _METRIC_PERCENT = Limits(1.5, 3, 30)
 _LOWER_IS_BETTER = re.compile(r"err|loss|perplex|dist|(^|[^a-z])([wcde]er|r?mse|mae|ppl|fid|epe)([^a-z]|$)")
 _LEAST_SKILL = 0.15  # of the way from guessing to 100%
+_LEAST_MAP50 = 5
 _FEWEST_SAMPLES = 8
 
 
@@ -89,6 +92,11 @@ class Verdict:
     @property
     def _wrong_labels(self) -> str:
         scores = self.scores
+        if scores.boxes and (skill := scores.boxes.boxes.exact.map50) < _LEAST_MAP50:
+            return (
+                f"The float model itself has an mAP50 of only {skill:.1f}, so the labels or the "
+                "preprocessing are wrong: check the order of the classes, and the mean, std and colour order."
+            )
         if not (scores.hits and isinstance(scores.task, Classification)):
             return ""
         guessing = 100 / scores.task.classes
@@ -107,6 +115,10 @@ def _decibels(ratio: float) -> float:
 def _by_task(scores: Scores) -> Iterator[Finding]:
     if scores.task and scores.task_speaks:
         yield Finding(scores.tally.loss, scores.task.limits, scores.task.describe(scores.tally))
+    detector, outlines = scores.task, scores.outlines
+    if isinstance(detector, Detection) and detector.layout.outline and outlines.count >= detector.fewest:
+        text = f"the {detector.layout.outline.name} agree to {outlines.agreement:.1f}%"
+        yield Finding(outlines.loss, detector.limits, text)
 
 
 def _by_labels(scores: Scores) -> Iterator[Finding]:
@@ -116,6 +128,9 @@ def _by_labels(scores: Scores) -> Iterator[Finding]:
         by_chance = 200 * math.sqrt(sum(a != b for a, b in scores.hits)) / len(scores.hits)
         text = f"top-1 falls from {exact:.1f}% to {quantized:.1f}%"
         yield Finding(exact - quantized - by_chance, _TOP1_POINTS, text)
+    for name, each in scores.boxes.measured() if scores.boxes else ():
+        text = f"{name} mAP falls from {each.exact.map:.1f} to {each.found.map:.1f} (±{each.margin:.1f})"
+        yield Finding(each.loss - each.margin, _MAP_POINTS, text.strip())
 
 
 def _by_metric(scores: Scores) -> Iterator[Finding]:

@@ -10,6 +10,9 @@ class AutoSettings:
     sqnr_db: float | None = setting(None, "Goal: the least SQNR of each output.")
     cosine: float | None = setting(None, "Goal: the least cosine of each output.", minimum=0, maximum=1)
     metric: float | None = setting(None, "Goal: the least score that `eval.metric` gives.")
+    max_map_loss: float | None = setting(
+        None, "Goal: the most points of mAP50-95 that a detector may lose on `eval.dataset`.", minimum=0
+    )
     max_size_mb: float | None = setting(None, "Budget for the weights and constants, in MB.", minimum=0)
     max_latency_ms: float | None = setting(None, "Budget for the estimated latency.", minimum=0)
     max_wide_macs: float | None = setting(

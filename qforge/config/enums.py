@@ -80,6 +80,18 @@ class ModelType(StrEnum):
     OptimizedQuantAxModel = "OptimizedQuantAxModel"
 
 
+class TaskName(StrEnum):
+    """The built-in values of `eval.task`, to which plug-ins may add."""
+
+    auto = "auto"
+    classification = "classification"
+    detection = "detection"
+    embedding = "embedding"
+    dense = "dense"
+    sequence = "sequence"
+    tensors = "tensors"
+
+
 class QuantMethod(StrEnum):
     """The built-in values of `quant.calibration_method`, to which plug-ins may add."""
 

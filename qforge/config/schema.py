@@ -36,7 +36,7 @@ __all__ = [
 DEFAULT = "DEFAULT"
 """As a tensor name: every input or output that has no entry of its own."""
 
-ACCURACIES = ("accuracy", "top1", "metric", "agreement", "headroom_db", "sqnr_db", "cosine")
+ACCURACIES = ("accuracy", "top1", "map", "map50", "metric", "agreement", "headroom_db", "sqnr_db", "cosine")
 COSTS = ("latency_ms", "weight_bytes")
 """What a sweep may maximise, and what it may minimise beside that."""
 
@@ -293,17 +293,13 @@ class CalibrationConfig:
 @dataclass
 class EvalConfig:
     dataset: str = setting(
-        "", "Held-out samples: an archive or folder, with `labels.txt` or class folders for top-1."
+        "", "Held-out samples: an archive, a folder or a `data.yaml`. Labels add top-1 or mAP."
     )
     size: int = setting(-1, "The most samples to evaluate; -1 for all.", minimum=-1)
     class_names: list[str] = setting(
         [], "The model's classes in order, for labels that are names. If empty, those in its metadata."
     )
-    task: str = setting(
-        "auto",
-        "What the outputs mean, and so how they are judged.",
-        choices=("auto", "classification", "detection", "embedding", "dense", "sequence", "tensors"),
-    )
+    task: str = setting("auto", "What the outputs mean, and so how they are judged. Plug-ins may add names.")
     metric: str = setting(
         "", "Your own score, as `module:function`. It runs code, so no config file may set it."
     )

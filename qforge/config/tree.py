@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import pydantic
 
+from qforge.config.enums import TaskName
 from qforge.config.schema import BuildConfig, HardwareType, QuantMethod
 from qforge.core.errors import did_you_mean, is_near_miss
 
@@ -18,6 +19,7 @@ Place = tuple[str | int, ...]
 OPEN_NAMES: dict[Place, type[Enum]] = {
     ("target_hardware",): HardwareType,
     ("quant", "calibration_method"): QuantMethod,
+    ("eval", "task"): TaskName,
 }
 """Text settings that plug-ins may add values to, with the values that are built in."""
 

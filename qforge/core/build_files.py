@@ -9,3 +9,10 @@ CURVES_FOLDER = "tensorboard"
 STAGING_FOLDER = ".qforge-staging"
 PUBLISHING_FOLDER = ".qforge-publishing"
 """The staging folder's name from the moment that its build has succeeded until all of it has moved."""
+PHOTOS_FOLDER = "report_photos"
+MOST_PHOTOS = 8
+
+
+def photo_files(rank: int) -> tuple[str, str]:
+    """Of a photo that the report shows, and of what is laid over it."""
+    return f"{PHOTOS_FOLDER}/{rank + 1}.jpg", f"{PHOTOS_FOLDER}/{rank + 1}.overlay.png"

@@ -1,6 +1,7 @@
 """The failures that are not our bugs. Each maps to one exit status."""
 
 import re
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -37,6 +38,13 @@ def explaining_lack_of_memory() -> Iterator[None]:
                 "or lower quant.memory_budget_gb."
             ) from error
         raise
+
+
+def described(error: Exception) -> str:
+    """What the user's own code raised, and where."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    where = "" if place.filename.startswith("<") else f" ({place.filename}, line {place.lineno})"
+    return f"{type(error).__name__}: {error}{where}."
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

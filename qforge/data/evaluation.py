@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from qforge.config.enums import TaskName
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.core import events
@@ -62,7 +63,7 @@ def _needed_by(config: BuildConfig, task: str, read: Callable[[], T]) -> T | Non
     try:
         return read()
     except UserError as error:
-        if config.eval.task in ("auto", task):
+        if config.eval.task in ("auto", task) or config.eval.task not in list(TaskName):
             raise
         events.warn(f"Going on without these labels. {error}")
         return None

@@ -134,6 +134,14 @@ class SampleSet:
                 return list(source.each(source.decoder.geometry))
         return None
 
+    def fitted_photo(self, place: int) -> tuple[np.ndarray, Geometry] | None:
+        """One member's pixels as that input gets them, before they are normalised."""
+        for source in self.sources:
+            if isinstance(source.decoder, DecodedOnce):
+                images, [data] = source.decoder.images, source.at([place]).each(lambda _, data: data)
+                return images.pixels(data), images.geometry(data)
+        return None
+
     def with_truth(self, truth: GroundTruth) -> "SampleSet":
         labelled = copy.copy(self)
         labelled.truth = truth

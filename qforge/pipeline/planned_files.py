@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qforge.config.gx import GX_CORES
 from qforge.config.schema import BuildConfig
-from qforge.core.build_files import DUMP_FILE, FLOAT_FILE, QDQ_FILE
+from qforge.core.build_files import DUMP_FILE, FLOAT_FILE, MOST_PHOTOS, QDQ_FILE, photo_files
 from qforge.targets.generic.c import source_names, wants_c
 
 _ALWAYS = (
@@ -22,6 +22,7 @@ def planned_files(config: BuildConfig) -> list[str]:
     """Names that depend on the model, or on a plug-in, are checked when the files are about to move in."""
     stem, target = Path(config.output_name).stem, config.target_hardware.upper()
     names = [*_ALWAYS.split(), f"{stem}.qfx"]
+    names += [name for rank in range(MOST_PHOTOS) for name in photo_files(rank)]  # if the data are photos
     for chips, hand_off in _HAND_OFFS.items():
         if target.startswith(chips):
             folder, files = hand_off.split(":")

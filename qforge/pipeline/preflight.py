@@ -30,6 +30,7 @@ from qforge.quant.placement import place_types
 from qforge.targets import select_target
 from qforge.targets.generic.c import wants_c
 from qforge.targets.target import Target
+from qforge.tasks import check_task_name
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Prepared:
 
 def prepare(config: BuildConfig) -> Prepared:
     _import_plugins(config)
+    check_task_name(config.eval.task)
     metric = load_metric(config.eval.metric) if config.eval.metric else None
     target = select_target(config)
     if config.quant.enable_auto and config.model_type == ModelType.ONNX:

@@ -8,6 +8,7 @@ from qforge.analysis.build_data import BuildData
 from qforge.analysis.judge import Judge, Judges
 from qforge.analysis.node_types import check_types
 from qforge.config.schema import BuildConfig
+from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
@@ -38,9 +39,14 @@ def find_plan(
     network = equalize(original, data.feeds, settings)
     if settings.protect or settings.enable_auto:
         goal = read_goal(settings, scheme, has_metric=prepared.metric is not None)
-        judge = judges.final if "metric" in goal.least and not data.search else judges.steering
-        referee = Referee(judge, network)
+        by_map = "map_change" in goal.least
+        judge = judges.final if (by_map or "metric" in goal.least) and not data.search else judges.steering
+        if by_map and judge.box_labels is None:
+            raise UserError("quant.auto.max_map_loss needs a detector, and labelled objects in eval.dataset.")
+        referee = Referee(judge, network, needs_all=by_map)
         outcome = Search(network, data.feeds, settings, scheme, goal, referee, config.seed, work_folder).run()
+        if by_map and (boxes := judge.verdict(network, outcome.plan).scores.boxes):
+            _qualify_map_goal(-goal.least["map_change"], boxes.boxes.margin, is_reported=not data.search)
         settings = replace(settings, layer_configs=outcome.layer_configs)
     else:
         outcome = Outcome(quantize(network, data.feeds, settings, scheme, config.seed, work_folder))
@@ -49,18 +55,32 @@ def find_plan(
     return network, outcome
 
 
+def _qualify_map_goal(goal: float, margin: float, is_reported: bool) -> None:
+    if margin > goal:
+        events.warn(
+            f"quant.auto.max_map_loss is {goal:g}, but these photos tell the loss only to ±{margin:.1f}, "
+            "so the search may have followed chance. Four times as many would halve that."
+        )
+    if is_reported:
+        events.note(
+            "The types were chosen on the photos that are reported. eval.search_share sets others aside."
+        )
+
+
 class Referee:
     """Gives the search the judge's verdict as numbers."""
 
-    def __init__(self, judge: Judge, network: Network) -> None:
-        self._judge, self._network = judge, network
+    def __init__(self, judge: Judge, network: Network, needs_all: bool = False) -> None:
+        """With `needs_all`, no draft is judged on just a few samples: their mAP would be noise."""
+        self._judge, self._network, self._needs_all = judge, network, needs_all
         self.samples = len(judge.samples)
         self.tensors = [part.tensor for part in judge.purpose.parts]
 
     def scores(self, plan: QuantPlan, quick: bool = False) -> Scores:
         judge, state = self._judge, self._judge.purpose.state_pairs
         judge.remember()
-        verdict = judge.verdict(self._network, plan, _QUICK_SAMPLES if quick and not state else None)
+        quick = quick and not (state or self._needs_all)
+        verdict = judge.verdict(self._network, plan, _QUICK_SAMPLES if quick else None)
         scores, original = verdict.scores, judge.purpose.original
         # State outputs count through their effect on the others, and so do indices if there are scores.
         ends = [
@@ -75,6 +95,7 @@ class Referee:
             "sqnr_db": min(output.sqnr_db for output in outputs),
             "cosine": min(output.cosine for output in outputs),
             **({"metric": metric[0]} if metric else {}),
+            **({"map_change": -scores.boxes.boxes.loss} if scores.boxes and self._needs_all else {}),
             "agreement": scores.agreement,
             "headroom_db": verdict.headroom_db,
             "safety_db": verdict.safety_db,

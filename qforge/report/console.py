@@ -12,8 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from qforge.core.events import Advance, Sink
-from qforge.report.figures import model_outputs, score, size
-from qforge.report.verdict import protection_lines, verdict_line
+from qforge.report.figures import MAP_TITLES, model_outputs, score, size
+from qforge.report.verdict import map_change, protection_lines, verdict_line
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _MOST_SLICES = 4
@@ -101,6 +101,7 @@ class ConsoleSink(Sink):
 
 _LANDMARKS = {
     "report.html": "the report; open it in a browser",
+    "report_photos/1.jpg": "the first of your own photos that the report links to",
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
     "axera/pulsar2.json": "for Pulsar2; the command is beside it",
     "ascend/model.deploy.onnx": "for ATC; the command is beside it",
@@ -123,6 +124,17 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Agreement", f"{metrics['agreement']:.1f}%, judged as {metrics['task']}"
     if "top1" in metrics:
         yield "Top-1", f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%"
+    for kind, title in MAP_TITLES.items():
+        if (key := f"{kind}map") in metrics:
+            both = [
+                f"float {metrics[f'float_{k}']:.1f}, quantized {metrics[k]:.1f}" for k in (key, f"{key}50")
+            ]
+            yield f"{title}50-95", f"{both[0]}: a change of {map_change(metrics, key)}"
+            yield f"{title}50", both[1]
+    if len(classes := metrics.get("classes", ())) > 1:
+        worst = sorted(classes, key=lambda each: (each["map"] - each["float_map"]) * each["objects"])[:3]
+        changes = (f"{each['name']} {each['float_map']:.1f} to {each['map']:.1f}" for each in worst)
+        yield "Worst classes", ", ".join(changes)
     for name, values in metrics.get("metric", {}).items():
         yield name, f"float {score(values['float'])}, quantized {score(values['quantized'])}"
     for name, output in model_outputs(metrics).items():

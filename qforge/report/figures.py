@@ -20,11 +20,27 @@ class Figure:
     """Tables leave it out unless they are asked."""
 
 
-_FIGURES = {
+MAP_TITLES = {"": "mAP", "mask_": "Mask mAP", "pose_": "Pose mAP"}
+"""By the start of their keys."""
+
+_OF_THE_TASK = {
     "top1": Figure("Top-1 (%)", ".1f"),
     "float_top1": Figure("Float top-1 (%)", ".1f", is_minor=True),
+    **{
+        name: figure
+        for kind, title in MAP_TITLES.items()
+        for name, figure in {
+            f"{kind}map": Figure(f"{title}50-95", ".1f"),
+            f"{kind}map_margin": Figure(f"{title} margin (±)", ".1f", is_cost=True, is_minor=bool(kind)),
+            f"{kind}map50": Figure(f"{title}50", ".1f", is_minor=bool(kind)),
+            f"float_{kind}map": Figure(f"{title}50-95 in float", ".1f", is_minor=True),
+            f"float_{kind}map50": Figure(f"{title}50 in float", ".1f", is_minor=True),
+        }.items()
+    },
     "agreement": Figure("Agreement (%)", ".1f"),
     "headroom_db": Figure("Headroom (dB)", ".1f", is_minor=True),
+}
+_FIGURES = _OF_THE_TASK | {
     "sqnr_db": Figure("SQNR (dB)", ".1f"),
     "cosine": Figure("Cosine", ".5f", is_minor=True),
     "latency_ms": Figure("Estimated latency (ms)", is_cost=True),
@@ -49,9 +65,7 @@ def model_outputs(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
     """From what `metrics.json` holds. Of several outputs, the worst stands for all."""
-    found = {
-        name: metrics.get(name) for name in ("top1", "float_top1", "agreement", "headroom_db", "wide_macs")
-    }
+    found = {name: metrics.get(name) for name in (*_OF_THE_TASK, "wide_macs")}
     found |= {f"metric.{name}": both["quantized"] for name, both in metrics.get("metric", {}).items()}
     for name in ("sqnr_db", "cosine"):
         each = [output[name] for output in model_outputs(metrics).values()]

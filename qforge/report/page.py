@@ -1,4 +1,4 @@
-"""`report.html`: one file with no script, no request and no timing, so that its bytes repeat."""
+"""`report.html`: no script, no request but for its own photos, and no timing, so that its bytes repeat."""
 
 import math
 import shlex
@@ -20,8 +20,9 @@ from qforge.models.named import models_folder
 from qforge.quant.similarity import HEALTHY_DB
 from qforge.report.charts import Axis
 from qforge.report.dashboards import emit_dashboards
-from qforge.report.figures import settings_of
+from qforge.report.figures import model_outputs, settings_of
 from qforge.report.layer_view import LayerView
+from qforge.report.pictures import precision_charts, score_charts, write_pictures
 from qforge.report.privacy import PathHider
 from qforge.report.rendering import render
 from qforge.report.schedule_view import ScheduleView
@@ -54,6 +55,7 @@ def write_report(build: Build, folder: Path) -> None:
         target=build.assessment.scheme.name,
         method=settings["quant"],
         metrics=metrics,
+        outputs=model_outputs(metrics),
         headline=HEADLINES[metrics.get("verdict")],
         tiles=list(tiles(metrics)),
         protection=protection_lines(metrics),
@@ -68,12 +70,29 @@ def write_report(build: Build, folder: Path) -> None:
         changed={key: without_paths(value) for key, value in settings.items() if value != defaults.get(key)},
         drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
         healthy_db=HEALTHY_DB,
+        **_of_the_task(build, folder),
         Memory=Memory,
         decibels=_decibels,
         shell=shlex.join,
     )
     (folder / "report.html").write_text(page, encoding="utf-8", newline="\n")
     emit_dashboards(as_data, metrics, layers)
+
+
+def _of_the_task(build: Build, folder: Path) -> dict[str, Any]:
+    judges, verdict = build.assessment.judges, build.assessment.verdict
+    if not (judges and verdict):
+        return {"box_charts": [], "pictures": []}
+    scores = verdict.scores
+    names = dict(enumerate(build.config.eval.class_names)) | (
+        scores.boxes.labels.names if scores.boxes else {}
+    )
+    return {
+        "box_charts": [*precision_charts(scores), *score_charts(scores.gallery)],
+        "classes": sorted(build.metrics.get("classes", ()), key=lambda each: each["map"] - each["float_map"]),
+        "gallery": scores.gallery,
+        "pictures": write_pictures(judges.final, scores, names, folder),
+    }
 
 
 def _model_name(config: BuildConfig) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from qforge.report.figures import counted, figures_of, model_outputs, score, size
+from qforge.report.figures import MAP_TITLES, counted, figures_of, model_outputs, score, size
 
 HEADLINES = {
     "good": "Good: the model still does its job",
@@ -39,14 +39,25 @@ def protection_lines(metrics: Mapping[str, Any]) -> list[str]:
     return [*lines, cost] if lines else []
 
 
+def map_change(metrics: Mapping[str, Any], key: str) -> str:
+    return f"{metrics[key] - metrics[f'float_{key}']:+.1f} ± {metrics[f'{key}_margin']:.1f}"
+
+
 def tiles(metrics: Mapping[str, Any]) -> Iterator[Tile]:
     figures = figures_of(metrics)
     for name, both in metrics.get("metric", {}).items():
         yield Tile(name, score(both["quantized"]), f"float {score(both['float'])}")
     if "top1" in figures:
         yield Tile("Top-1", f"{figures['top1']:.1f}%", f"float {figures['float_top1']:.1f}%")
+    for kind, title in MAP_TITLES.items():
+        if (key := f"{kind}map") in figures:
+            change = map_change(figures, key).replace(" ", "\N{NO-BREAK SPACE}")
+            remark = f"float {figures[f'float_{key}']:.1f}, so {change}"
+            yield Tile(f"{title}50-95", f"{figures[key]:.1f}", remark)
+    if "map50" in figures:
+        yield Tile("mAP50", f"{figures['map50']:.1f}", f"float {figures['float_map50']:.1f}")
     if "agreement" in figures:
-        yield Tile("Agreement with float", f"{figures['agreement']:.1f}%", f"judged as {metrics['task']}")
+        yield Tile("Agreement", f"{figures['agreement']:.1f}%", f"with float, as {metrics['task']}")
     if "sqnr_db" in figures and "cosine" in figures:
         title = "Worst output's SQNR" if len(model_outputs(metrics)) > 1 else "Output SQNR"
         yield Tile(title, f"{figures['sqnr_db']:.1f} dB", f"cosine {figures['cosine']:.5f}")

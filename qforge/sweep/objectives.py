@@ -7,6 +7,7 @@ from qforge.config.schema import COSTS
 from qforge.core.errors import UserError
 
 _NEEDS = {"top1": "eval.dataset has no labels for a classifier", "metric": "eval.metric gave no number"}
+_NEEDS |= dict.fromkeys(("map", "map50"), "eval.dataset has no labelled objects for a detector")
 
 
 def score(metrics: Mapping[str, Any], objectives: Sequence[str]) -> dict[str, float]:
@@ -45,15 +46,13 @@ def _figures(
     """`accuracy` comes back under the name of the figure that stands for it."""
     known = {
         "metric": next((scores["quantized"] for scores in split.get("metric", {}).values()), None),
-        "top1": split.get("top1"),
-        "agreement": split.get("agreement"),
-        "headroom_db": split.get("headroom_db"),
+        **{name: split.get(name) for name in ("top1", "map", "map50", "agreement", "headroom_db")},
         "sqnr_db": _of_worst_output(split, "sqnr_db"),
         "cosine": _of_worst_output(split, "cosine"),
         "latency_ms": metrics.get("latency_ms"),
         "weight_bytes": metrics.get("sizes", {}).get("weight_bytes"),
     }
-    accuracy = next((name for name in ("metric", "top1") if name in split), "headroom_db")
+    accuracy = next((name for name in ("metric", "top1", "map") if name in split), "headroom_db")
     figures = {}
     for name in (accuracy if objective == "accuracy" else objective for objective in objectives):
         if (value := known[name]) is None:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+MOST_KEPT = 100
+"""In one picture, as COCO counts them."""
 _MOST_CANDIDATES = 1500
-_MOST_KEPT = 100
 _SUPPRESSED_OVERLAP = 0.6
 
 
@@ -14,9 +15,15 @@ class Boxes(NamedTuple):
     """[n, 4]: left, top, right and bottom, in the pixels of the model's input."""
     scores: np.ndarray
     classes: np.ndarray
+    extras: np.ndarray | None = None
+    """[n, ...]: what each box's mask or keypoints are made from."""
 
     def at(self, which: np.ndarray) -> "Boxes":
-        return Boxes(self.corners[which], self.scores[which], self.classes[which])
+        extras = None if self.extras is None else self.extras[which]
+        return Boxes(self.corners[which], self.scores[which], self.classes[which], extras)
+
+    def best(self, count: int) -> "Boxes":
+        return self.at(np.argsort(-self.scores, kind="stable")[:count])
 
 
 def corners_of(centred: np.ndarray) -> np.ndarray:
@@ -24,24 +31,33 @@ def corners_of(centred: np.ndarray) -> np.ndarray:
     return np.hstack([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2])
 
 
-def candidates(corners: np.ndarray, scores: np.ndarray, least: float) -> Boxes:
+def candidates(
+    corners: np.ndarray, scores: np.ndarray, least: float, extras: np.ndarray | None = None
+) -> Boxes:
     """From a score for each place and class, the best pairs of the two."""
-    rows, classes = np.nonzero(scores >= least)
-    best = np.argsort(-scores[rows, classes], kind="stable")[:_MOST_CANDIDATES]
-    return Boxes(corners[rows], scores[rows, classes], classes).at(best)
+    places, classes = np.nonzero(scores >= least)
+    best = np.argsort(-scores[places, classes], kind="stable")[:_MOST_CANDIDATES]
+    places, classes = places[best], classes[best]
+    return Boxes(
+        corners[places], scores[places, classes], classes, None if extras is None else extras[places]
+    )
 
 
 def overlaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The IoU of each box of `a` with each of `b`."""
     common = (np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])).clip(0).prod(-1)
-    areas = [(boxes[:, 2:] - boxes[:, :2]).clip(0).prod(-1) for boxes in (a, b)]
-    return np.nan_to_num(common / np.maximum(areas[0][:, None] + areas[1] - common, 1e-12))
+    return np.nan_to_num(common / np.maximum(areas(a)[:, None] + areas(b) - common, 1e-12))
+
+
+def areas(corners: np.ndarray) -> np.ndarray:
+    return (corners[:, 2:] - corners[:, :2]).clip(0).prod(-1)
 
 
 def suppress(boxes: Boxes) -> Boxes:
     """Drops each box that overlaps a better one of its class."""
-    kept, left = [], np.argsort(-boxes.scores, kind="stable")
-    while len(left) and len(kept) < _MOST_KEPT:
+    kept: list[int] = []
+    left = np.argsort(-boxes.scores, kind="stable")
+    while len(left) and len(kept) < MOST_KEPT:
         best, left = left[0], left[1:]
         kept.append(best)
         apart = overlaps(boxes.corners[[best]], boxes.corners[left])[0] <= _SUPPRESSED_OVERLAP

@@ -9,6 +9,7 @@ from qforge.core.graph import Sample
 from qforge.core.op_traits import LAYERS, SOFTMAXES
 from qforge.tasks.decisions import Decider, are_scores
 from qforge.tasks.task import Evidence, Limits, Tally, Task
+from qforge.tasks.views import DecisionView
 
 
 class Classification(Task):
@@ -51,6 +52,14 @@ class Classification(Task):
             f"{tally.agreement:.1f}% of the classes are the same, "
             f"and {100 - tally.loss:.1f}% are expected to be in the long run"
         )
+
+    def views(self, exact: Sample, found: Sample) -> list[DecisionView]:
+        before, after = (self._rows(each[self.reads[0]]) for each in (exact, found))
+        chances, _ = self._decider.chances(before, after)
+        return [
+            DecisionView(float(chance) * (a != b), int(a), int(b))
+            for chance, a, b in zip(chances, before.argmax(-1), after.argmax(-1), strict=True)
+        ]
 
     def _rows(self, scores: np.ndarray) -> np.ndarray:
         """A single score is that of "yes", against "no"."""

@@ -13,6 +13,10 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return odds / odds.sum(-1, keepdims=True)
 
 
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2  # which cannot overflow
+
+
 def are_probabilities(rows: np.ndarray) -> bool:
     return bool(rows.min() >= 0 and np.allclose(rows.sum(-1), 1, atol=0.02))
 

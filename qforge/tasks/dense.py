@@ -7,10 +7,13 @@ import numpy as np
 
 from qforge.core.graph import Sample
 from qforge.tasks.task import Evidence, Limits, Tally, Task
+from qforge.tasks.views import MapView
 
 _COARSEST = 8
 _SMALLEST_SIDE = 16
 _COHERENT = 0.9
+_GLARING = 0.05
+"""An error of this share of the range is drawn at full strength."""
 
 
 class Dense(Task):
@@ -55,6 +58,15 @@ class Dense(Task):
         if self.has_regions:
             return f"the regions have an IoU of {tally.agreement:.1f}%"
         return f"the maps have a PSNR of {-10 * math.log10(max(tally.loss / 100, 1e-20)):.1f} dB"
+
+    def views(self, exact: Sample, found: Sample) -> list[MapView]:
+        if self.has_regions:
+            pairs = zip(self.regions(exact), self.regions(found), strict=True)
+            planes = (each if not self._is_mask else (each[0][0], each[1][0]) for each in pairs)
+            return [MapView(100 * float(np.mean(a != b)), a != b, regions=a) for a, b in planes]
+        a, b = (_channels_first(each[self.reads[0]]).astype(np.float32) for each in (exact, found))
+        errors = np.nan_to_num(np.abs(a - b).max(1) / self._peak, nan=0, posinf=1)
+        return [MapView(100 * float(each.mean()), (each / _GLARING).clip(0, 1)) for each in errors]
 
 
 def _channels_first(maps: np.ndarray) -> np.ndarray:

@@ -5,13 +5,17 @@ from typing import Self
 import numpy as np
 
 from qforge.core.graph import Sample
-from qforge.tasks.box_layouts import Layout, find_layout
 from qforge.tasks.boxes import Boxes, overlaps
+from qforge.tasks.layouts import find_layout
+from qforge.tasks.layouts.layout import Layout
 from qforge.tasks.task import Evidence, Limits, Tally, Task
+from qforge.tasks.views import BoxView
 
 CONFIDENT = 0.25
 """The score from which a box is shown to a user, by the usual convention."""
 _LEAST_MATCH = 0.05
+_UNMOVED = 0.85
+"""From this IoU on, a picture does not call a box moved."""
 
 
 class Detection(Task):
@@ -26,10 +30,7 @@ class Detection(Task):
     @classmethod
     def recognise(cls, evidence: Evidence, told: bool = False) -> Self | None:
         layout = find_layout(evidence)
-        if layout is None:
-            return None
-        shape = evidence.shape(layout.reads[0])
-        return cls(layout, shape[0] if len(shape) == 3 else 1)
+        return None if layout is None else cls(layout, evidence.images)
 
     def decode(self, results: Sample, least: float) -> list[Boxes]:
         """For each picture of the batch."""
@@ -50,14 +51,58 @@ class Detection(Task):
     def describe(self, tally: Tally) -> str:
         return f"the boxes ({self.layout.name}) agree to {tally.agreement:.1f}% in place, class and score"
 
+    def compare_outlines(self, exact: Sample, found: Sample) -> Tally:
+        """The masks or keypoints of the boxes that both models have, on the scale of the boxes' places."""
+        tally, outline = Tally(), self.layout.outline
+        if outline is None:
+            return tally
+        both = zip(self.decode(exact, CONFIDENT), self.decode(found, _LEAST_MATCH), strict=True)
+        for image, (ours, theirs) in enumerate(both):
+            partners = _partners(ours, theirs)
+            pairs = ours.at(partners >= 0), theirs.at(partners[partners >= 0])
+            agreed = float(_credit(outline.similarity(exact, found, image, *pairs)).sum())
+            tally += Tally(count := len(pairs[0].scores), agreed, count - agreed)
+        return tally
+
+    def views(self, exact: Sample, found: Sample) -> list[BoxView]:
+        both = zip(self.decode(exact, _LEAST_MATCH), self.decode(found, _LEAST_MATCH), strict=True)
+        return [_view(ours, theirs) for ours, theirs in both]
+
 
 def likeness(boxes: Boxes, others: Boxes) -> np.ndarray:
     """For each box, how well the best of `others` of its class stands in for it, from 0 to 1.
 
     As in mAP50-95, an IoU of 0.5 earns nothing and 0.95 all. That is scaled by the ratio of the scores.
     """
-    placed = ((overlaps(boxes.corners, others.corners) - 0.5) / 0.45).clip(0, 1)
+    placed = _credit(overlaps(boxes.corners, others.corners))
     ratio = np.minimum(boxes.scores[:, None], others.scores) / np.maximum(
         boxes.scores[:, None], others.scores
     )
     return (placed * ratio * (boxes.classes[:, None] == others.classes)).max(1, initial=0)
+
+
+def _credit(overlap: np.ndarray) -> np.ndarray:
+    return ((overlap - 0.5) / 0.45).clip(0, 1)
+
+
+def _partners(boxes: Boxes, others: Boxes) -> np.ndarray:
+    """For each box, which of `others` of its class overlaps it most; -1 if none does by half."""
+    overlap = overlaps(boxes.corners, others.corners) * (boxes.classes[:, None] == others.classes)
+    return np.c_[np.full(len(overlap), 0.5), overlap].argmax(1) - 1
+
+
+def _view(exact: Boxes, found: Boxes) -> BoxView:
+    """A box whose score has only crossed the line of confidence is neither lost nor new."""
+    ours, theirs = exact.at(exact.scores >= CONFIDENT), found.at(found.scores >= CONFIDENT)
+    partners = _partners(ours, found)
+    kept, counterparts = ours.at(partners >= 0), found.at(partners[partners >= 0])
+    has_moved = overlaps(kept.corners, counterparts.corners).diagonal() < _UNMOVED
+    new = theirs.at(_partners(theirs, exact) < 0)
+    return BoxView(
+        harm=float((1 - likeness(ours, found)).sum()) + len(new.scores),
+        kept=(kept.at(~has_moved), counterparts.at(~has_moved)),
+        moved=(kept.at(has_moved), counterparts.at(has_moved)),
+        lost=ours.at(partners < 0),
+        new=new,
+        scores=(exact.scores, found.scores),
+    )

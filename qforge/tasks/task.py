@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from qforge.core.graph import Sample, name_of, shape_of
 from qforge.core.op_traits import REARRANGES
+from qforge.tasks.views import View
 
 
 class Limits(NamedTuple):
@@ -55,6 +56,8 @@ class Evidence:
     """The model's outputs without a stream's state. A final ArgMax or TopK is stood for by its scores."""
     results: Sequence[Sample]
     """They hold the model's inputs, its outputs, `outputs`, and what any NMS reads."""
+    class_count: int = 0
+    """How many classes the user or the model's metadata names."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.results[0][name].shape
@@ -76,13 +79,21 @@ class Evidence:
             node = node.inputs[0].producer()
         return node.op_type if node else ""
 
-    @cached_property
+    @property
     def image_size(self) -> tuple[int, int] | None:
         """The height and width of the first input that is a picture."""
-        for shape in map(shape_of, self.graph.inputs):
-            if len(shape) == 4 and min(shape[1], shape[3]) <= 4:
-                return (shape[2], shape[3]) if shape[1] <= 4 else (shape[1], shape[2])
-        return None
+        shape = self._image_shape
+        return None if not shape else (shape[2], shape[3]) if shape[1] <= 4 else (shape[1], shape[2])
+
+    @property
+    def images(self) -> int:
+        """How many pictures one sample holds."""
+        return self._image_shape[0] if self._image_shape else 1
+
+    @cached_property
+    def _image_shape(self) -> tuple[int, ...]:
+        shapes = map(shape_of, self.graph.inputs)
+        return next((shape for shape in shapes if len(shape) == 4 and min(shape[1], shape[3]) <= 4), ())
 
     @cached_property
     def _tensors(self) -> dict[str, ir.Value]:
@@ -93,7 +104,7 @@ class Evidence:
 class Task(ABC):
     name: ClassVar[str]
     """As `eval.task` spells it."""
-    needs: ClassVar[str]
+    needs: ClassVar[str] = "other outputs"
     """The outputs that it can read, for the message when there are none."""
     limits: Limits
     """Of `Tally.loss`."""
@@ -114,3 +125,7 @@ class Task(ABC):
     @abstractmethod
     def describe(self, tally: Tally) -> str:
         """The result as a clause, such as "97.0% of the classes are the same"."""
+
+    def views(self, exact: Sample, found: Sample) -> Sequence[View]:
+        """What the report may draw, for each picture of one sample's batch."""
+        return ()

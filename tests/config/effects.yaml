@@ -60,6 +60,7 @@ quant.init: methods/test_directions.py::test_the_better_value_gives_less_error_o
 quant.auto.sqnr_db: quant/auto/test_search.py::test_an_sqnr_goal_widens_only_the_layer_that_needs_it
 quant.auto.cosine: quant/auto/test_search.py::test_a_higher_cosine_costs_more
 quant.auto.metric: quant/auto/test_search.py::test_the_users_metric_decides
+quant.auto.max_map_loss: analysis/test_labelled_detector.py::test_a_tighter_map_goal_widens_more
 quant.auto.max_size_mb: quant/auto/test_search.py::test_a_size_budget_chooses_among_weight_widths
 quant.auto.max_latency_ms: quant/auto/test_search.py::test_a_latency_budget_holds_even_where_moving_data_takes_the_time
 quant.auto.max_wide_macs: quant/auto/test_search.py::test_a_budget_alone_buys_the_least_noise

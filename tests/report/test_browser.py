@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 from qforge.cli import main
 from tests.analysis.builds import small_cnn
+from tests.analysis.squares import builder
 from tests.report.models import HOSTILE, recorded, swept
 
 _OFFLINE = (
@@ -85,3 +87,22 @@ def test_the_comparison_leads_to_its_csv_and_to_a_layer_of_a_report(browser, fol
         assert page.text_content("#verdict h2") == "Quantization has cost accuracy"
         page.locator("#errors circle").nth(1).click()
         assert page.text_content("tr:target .name") == "second"
+
+
+def test_a_detectors_photos_are_linked_and_its_boxes_lie_on_the_objects(browser, tmp_path):
+    out = builder(tmp_path)("quant.protect=false", "quant=minmax").output_dir
+    assert "base64" not in (out / "report.html").read_text(encoding="utf-8").split("<main>")[1]
+    with browser.new_page() as page:
+        page.goto((out / "report.html").as_uri())
+        sizes = page.eval_on_selector_all("img", "all => all.map(e => [e.naturalWidth, e.naturalHeight])")
+        assert sizes == [[64, 32]] * 16 and page.locator("#boxes path").count() == 6
+        assert "<b>blue</b>" in page.text_content("#boxes") and "<b>blue</b>" in page.text_content(
+            "#pictures"
+        )
+        photo, name = page.locator(".photo").first, page.text_content("#pictures .name")
+        frame, box = photo.bounding_box(), photo.locator(".box").first.bounding_box()
+    centre = [
+        (box[at] + box[side] / 2 - frame[at]) / frame[side] for at, side in (("x", "width"), ("y", "height"))
+    ]
+    labels = np.loadtxt(tmp_path / "held_out/labels" / name.replace("png", "txt"))
+    assert np.abs(labels[:, 1:3] - centre).max(1).min() < 0.01

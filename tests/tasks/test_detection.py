@@ -93,5 +93,63 @@ def test_suppression_agrees_with_torchvision(seed):
     boxes = Boxes(
         np.c_[starts, starts + rng.uniform(20, 30, (90, 2))], rng.random(90), rng.integers(3, size=90)
     )
-    kept = batched_nms(*map(torch.tensor, boxes), 0.6).numpy()
+    kept = batched_nms(*map(torch.tensor, boxes[:3]), 0.6).numpy()
     np.testing.assert_array_equal(suppress(boxes).scores, boxes.scores[kept])
+
+
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if "NMS" not in name and "three" not in name])
+def test_a_batch_in_half_precision_with_its_channels_last(name):
+    outputs = {key: np.concatenate([array, array]).astype(np.float16) for key, array in LAYOUTS[name].items()}
+    task = task_for(outputs, inputs={"image": np.zeros((2, 64, 64, 3))})
+    np.testing.assert_allclose([b.corners for b in task.decode(outputs, 0.25)], [CORNERS] * 2, atol=0.1)
+
+
+def test_one_list_for_a_whole_batch_is_sorted_by_picture():
+    outputs = {"y": np.c_[[1, 0], CORNERS, CLASSES, SCORES]}
+    task = task_for(outputs, inputs={"image": np.zeros((2, 3, 64, 64))})
+    assert [boxes.classes.tolist() for boxes in task.decode(outputs, 0.25)] == [[0], [2]]
+
+
+def test_normalised_boxes_are_scaled_by_the_width_and_the_height():
+    task = task_for(LAYOUTS["DETR"], inputs={"image": np.zeros((1, 3, 64, 128))})
+    np.testing.assert_allclose(
+        task.decode(LAYOUTS["DETR"], 0.25)[0].corners, CORNERS * [2, 1, 2, 1], atol=1e-3
+    )
+
+
+def test_a_list_of_nothing_but_padding_is_taken_to_be_in_pixels():
+    [found] = task_for({"y": np.zeros((1, 20, 6))}).decode({"y": ROWS[None]}, 0.25)
+    np.testing.assert_array_equal(found.corners, CORNERS)
+
+
+@pytest.mark.parametrize(("places", "objectness"), [(PLACES, False), (3 * PLACES, True)])
+def test_a_model_of_one_class(places, objectness):
+    boxes, scores = table(places)
+    columns = boxes, scores.max(1, keepdims=True)
+    outputs = {"y": with_objectness(*columns) if objectness else np.hstack(columns).T[None]}
+    task = task_for(outputs)
+    assert task.layout.classes == 1 and task.decode(outputs, 0.25)[0].scores == pytest.approx(SCORES)
+
+
+def test_keypoints_that_stray_count_against_a_model_whose_boxes_are_right():
+    exact = {"y": np.c_[ROWS, CORNERS[:, :2], [1, 1]][None][..., [*range(9), 6, 7, 8]]}
+    found = {"y": exact["y"].copy()}
+    found["y"][0, 0, [6, 9]] += 60
+    task = task_for(exact)
+    assert task.compare(exact, found).agreement == 100 == task.compare_outlines(exact, exact).agreement
+    assert task.compare_outlines(exact, found).agreement == 50
+
+
+def test_so_do_masks():
+    exact = {"y": np.c_[ROWS, [1, 1]][None], "prototypes": np.ones((1, 1, 16, 16))}
+    found = {**exact, "y": np.c_[ROWS, [1, -1]][None]}
+    assert task_for(exact).compare_outlines(exact, found).agreement == 50
+
+
+def test_a_view_tells_what_became_of_each_box():
+    rows = np.array([[10 * n, 0, 10 * n + 8, 10, 0.9, n] for n in range(5)])
+    changed = rows.copy()
+    changed[0, 4], changed[1, 2] = 0.2, 16  # fainter, and narrower
+    [view] = task_for({"y": rows}).views({"y": rows[:4]}, {"y": changed[[0, 1, 3, 4]]})
+    fates = (view.kept[1], view.moved[1], view.lost, view.new)
+    assert [boxes.classes.tolist() for boxes in fates] == [[0, 3], [1], [2], [4]]

@@ -41,6 +41,8 @@ def read_goal(settings: QuantConfig, scheme: Scheme, has_metric: bool) -> Goal:
             " quant.auto.max_wide_macs limits the share of slow MACs instead."
         )
     least = _given(sqnr_db=auto.sqnr_db, cosine=auto.cosine, metric=auto.metric)
+    if auto.max_map_loss is not None:
+        least["map_change"] = -auto.max_map_loss
     budgets = _given(size_mb=auto.max_size_mb, latency_ms=auto.max_latency_ms, wide_macs=auto.max_wide_macs)
     if least or budgets:
         return Goal(least, budgets)
@@ -63,6 +65,7 @@ def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
 
 def describe(scores: Scores) -> str:
     forms = {"sqnr_db": "SQNR {:.1f} dB", "cosine": "cosine {:.6g}", "metric": "metric {:.6g}"}
+    forms["map_change"] = "a change in mAP of {:+.2f}"
     verdict = "a good verdict" if scores.get("headroom_db", 0) >= 0 else "a verdict that is not good"
     return " and ".join(forms.get(name, verdict).format(score) for name, score in scores.items())
 

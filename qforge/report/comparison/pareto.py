@@ -55,7 +55,7 @@ def pareto_of(table: Table, x: str | None, y: str | None, *, minimize: bool) -> 
     table.chosen([name for name in (x, y) if name])
     costs = [name for name in table.figures if describe(name).is_cost]
     x = x or next(filter(table.varies, costs), next(iter(costs), None))
-    y = y or next((name for name in ("top1", "sqnr_db") if name in table.figures), None)
+    y = y or next((name for name in ("top1", "map", "sqnr_db") if name in table.figures), None)
     if x is None or y is None:
         return None
     points = [
