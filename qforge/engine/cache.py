@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.engine.compiled import passes
 
 Rows = slice | Tensor
 """Which samples: a range, or their numbers."""
@@ -82,9 +83,13 @@ class Encoding:
         self._offset = lowest_step - torch.iinfo(self.dtype).min
 
     def encode(self, values: Tensor) -> Tensor:
+        if passes.suits(values):
+            return passes.mapped(passes.encoding, values, self.dtype, self._scale, self._offset)
         return (values / self._scale).round_().sub_(self._offset).to(self.dtype)
 
     def decode(self, codes: Tensor) -> Tensor:
+        if passes.suits(codes, self.dtype):
+            return passes.mapped(passes.decoding, codes, torch.float32, self._scale, self._offset)
         return codes.float().add_(self._offset).mul_(self._scale)
 
 

@@ -1,7 +1,7 @@
-"""The quantizers' arithmetic, forward and backward, written as plain torch.
+"""The quantizers' arithmetic, forward and backward: in plain torch, and compiled for large CPU tensors.
 
-Gradients are spelled out rather than left to autograd: that halves the passes over memory on the CPU,
-and lets the CUDA path swap each function for one fused kernel with the same signature.
+Gradients are spelled out rather than left to autograd, so that each function can be one kernel, here or
+on CUDA.
 """
 
 from typing import Any
@@ -9,12 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qforge.engine.compiled import passes
+from qforge.engine.compiled.kernel import Kernel
+from qforge.engine.compiled.language import Array, Code, Number
+
 # AdaRound stretches the sigmoid to (-0.1, 1.1) and clips it, so that it reaches 0 and 1 exactly.
 STRETCH, OVERSHOOT = 1.2, 0.1
 
 
 def round_to_grid(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
     """Q then DQ, with `lowest` and `highest` in steps from zero."""
+    if passes.suits(x):
+        return passes.mapped(_round, x, torch.float32, scale, lowest, highest)
     # CUDA turns division by a Python number into a product, which rounds ties differently.
     divisor = scale if x.is_cpu else x.new_full((), scale)
     return (x / divisor).round_().clamp_(lowest, highest).mul_(scale)
@@ -33,6 +39,11 @@ class Arithmetic:
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The gradient for x and, if the grid `learns`, LSQ's for the scale and LSQ+'s for `lowest`."""
         low, high = (lowest - 0.5) * scale, (highest + 0.5) * scale
+        if passes.suits(x):
+            grad_x, sums = torch.empty_like(y), y.new_empty(2, passes.parts_of(y))
+            tensors = (passes.flat(each, grad_x) for each in (grad, x, y, grad_x))
+            _round_backward(passes.parts_of(y), *tensors, sums, low.item(), high.item())
+            return (grad_x, sums[0].sum() / scale, sums[1].sum() * scale) if learns else (grad_x, None, None)
         if x.is_cpu:
             grad_x = torch.ops.aten.hardtanh_backward(grad, x, low.item(), high.item())
         else:
@@ -43,16 +54,59 @@ class Arithmetic:
         return grad_x, grad_scale, (grad - grad_x).sum() * scale
 
     def soft_round(self, logits: Tensor) -> Tensor:
+        if passes.suits(logits):
+            return passes.mapped(_soft_round, logits, logits.dtype)
         return logits.sigmoid().mul_(STRETCH).sub_(OVERSHOOT).clamp_(0, 1)
 
     def soft_round_backward(self, grad: Tensor, soft: Tensor, beta: Tensor, strength: Tensor) -> Tensor:
         """Includes the gradient of the regulariser strength · Σ(1 − |2·soft − 1|^β)."""
+        if passes.suits(soft):
+            result = torch.empty_like(soft)
+            tensors = (passes.flat(each, result) for each in (grad, soft, result))
+            _soft_round_backward(passes.parts_of(soft), *tensors, beta.item(), strength.item())
+            return result
         centred = soft.mul(2).sub_(1)
         pull = centred.abs().clamp_(min=0.02).log_().mul_(beta - 2).exp_().mul_(centred)  # no denormals
         slope = centred.square_().mul_(-0.25 / STRETCH).add_(STRETCH / 4)
         return torch.ops.aten.hardtanh_backward(
             pull.mul_(-2 * beta * strength).add_(grad).mul_(slope), soft, 0, 1
         )
+
+
+@Kernel
+def _round(code: Code, x: Array, y: Array, scale: Number, lowest: Number, highest: Number) -> None:
+    for i in code.share(x.shape[0], passes.PART):
+        y[i] = (x[i] / scale).round().clamp(lowest, highest) * scale
+
+
+@Kernel
+def _round_backward(
+    code: Code, grad: Array, x: Array, y: Array, grad_x: Array, sums: Array, low: Number, high: Number
+) -> None:
+    of_scale, of_lowest = code.sum(code.zero), code.sum(code.zero)
+    for i in code.share(x.shape[0], passes.PART):
+        inside = (x[i] > low) & (x[i] < high)
+        grad_x[i] = inside.choose(grad[i], 0)
+        of_scale.add(grad[i] * (y[i] - inside.choose(x[i], 0)))
+        of_lowest.add(inside.choose(0, grad[i]))
+    sums[0, code.part], sums[1, code.part] = of_scale.total, of_lowest.total
+
+
+@Kernel
+def _soft_round(code: Code, logits: Array, soft: Array) -> None:
+    for i in code.share(logits.shape[0], passes.PART):
+        soft[i] = (STRETCH / (1 + (0 - logits[i]).clamp(highest=30).exp()) - OVERSHOOT).clamp(0, 1)
+
+
+@Kernel
+def _soft_round_backward(
+    code: Code, grad: Array, soft: Array, result: Array, beta: Number, strength: Number
+) -> None:
+    for i in code.share(soft.shape[0], passes.PART):
+        centred = 2 * soft[i] - 1
+        pull = (abs(centred).clamp(0.02).log() * (beta - 2)).exp() * centred
+        slope = STRETCH / 4 - centred * centred * (0.25 / STRETCH)
+        result[i] = ((soft[i] > 0) & (soft[i] < 1)).choose((grad[i] - 2 * beta * strength * pull) * slope, 0)
 
 
 class LearnedQuantize(torch.autograd.Function):

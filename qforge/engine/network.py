@@ -17,6 +17,7 @@ from torch import Tensor
 
 from qforge.core import events
 from qforge.core.graph import (
+    FUSED_DOMAIN,
     Sample,
     Samples,
     channel_axis,
@@ -29,6 +30,7 @@ from qforge.core.graph import (
     on_cpu,
     shape_of,
 )
+from qforge.core.op_traits import ELEMENTWISE, POOLS
 from qforge.engine.ops import kernel_for, why_unsupported
 
 Tensors = dict[str, Tensor]
@@ -84,6 +86,14 @@ def _runnable(graph: ir.Graph) -> list[ir.Node]:
     return list(nodes)
 
 
+def _broadcasts_over_samples(node: ir.Node) -> bool:
+    """Whether its kernel gives for a batch what `vmap` would, which takes longer than most such kernels."""
+    if node.op_type not in ELEMENTWISE or node.domain not in ("", FUSED_DOMAIN):
+        return False
+    rank = len(shape_of(node.outputs[0]))
+    return all(v is None or v.const_value is not None or len(shape_of(v)) == rank for v in node.inputs)
+
+
 class Network:
     def __init__(self, model: ir.Model, device: torch.device, with_cpu_part: bool = False) -> None:
         """`with_cpu_part` also runs as much of the CPU's part as torch can."""
@@ -102,6 +112,7 @@ class Network:
         self._ran_out_of_memory = False
         self._kernels = {node: kernel_for(node) for node in self.nodes}
         self._layers = {node for node in self.nodes if has_weights(node)}
+        self._broadcasting = set(filter(_broadcasts_over_samples, self.nodes))
         self._weights = {name_of(node.inputs[1]) for node in self._layers}
         self._constants: Tensors = {}
         self._not_mappable: set[ir.Node] = set()
@@ -194,18 +205,23 @@ class Network:
         if node in self._layers and batched[0]:
             weight, bias = hooks.weights(node) or (fetch(1), fetch(2))
             return (self._apply_layer(node, fetch(0), weight, bias),)
+        if node.op_type in POOLS and not node.domain and len(node.outputs) == 1 and batched[0]:
+            return (self._apply_layer(node, fetch(0)),)
         return self._map(node, [fetch(index) for index in range(len(node.inputs))], batched, samples)
 
     def _apply_layer(self, node: ir.Node, x: Tensor | None, *parameters: Tensor | None) -> Tensor:
-        """Layers take any batch size as they are, which is quicker than `vmap`."""
+        """Layers and pools take any batch size as they are, which is quicker than `vmap`."""
         assert x is not None
         kernel: Callable[..., Tensor] = self._kernels[node]  # type: ignore[assignment]
         if node.op_type == "FullyConnected":
             return kernel(x, *parameters)
-        images = x.flatten(0, 1)
-        if images.ndim == 4:
-            images = images.contiguous(memory_format=torch.channels_last)
-        return kernel(images, *parameters).unflatten(0, x.shape[:2])
+        if x.ndim != 5:
+            return kernel(x.flatten(0, 1), *parameters).unflatten(0, x.shape[:2])
+        # Reshaped with the channels last, or an axis of length 1 would get a stride that hides that layout.
+        images = (
+            x.movedim(2, -1).contiguous().view(len(x) * x.shape[1], *x.shape[3:], x.shape[2]).movedim(-1, 1)
+        )
+        return kernel(images, *parameters).movedim(1, -1).unflatten(0, x.shape[:2]).movedim(-1, 2)
 
     def _map(
         self, node: ir.Node, arguments: list[Tensor | None], batched: list[bool], samples: int
@@ -216,6 +232,8 @@ class Network:
 
         if not any(batched):
             return tuple(result.expand(samples, *result.shape) for result in kernel(*arguments))
+        if node in self._broadcasting:
+            return kernel(*arguments)
         if node not in self._not_mappable:
             try:
                 return torch.vmap(kernel, tuple(0 if has else None for has in batched))(*arguments)

@@ -115,7 +115,9 @@ class _Cosines(Hooks):
             return tensor
         grid, matrix = self._plan.groups[group], LayerMatrix(node)
         wanted = math.ceil(self._columns_per_sample * len(tensor))
-        x = matrix.patches_at(tensor, draw_positions(matrix.positions * len(tensor), wanted, tensor.device))
+        x = matrix.patches_at(
+            tensor, draw_positions(matrix.positions * len(tensor), wanted).to(tensor.device)
+        )
         weight = matrix.from_weight(self._network.layer_parameters(node)[0]).mT
         y = x @ weight
         bounds = grid.dtype.qmin - grid.zero_point, grid.dtype.qmax - grid.zero_point

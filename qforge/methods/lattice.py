@@ -2,41 +2,177 @@
 
 Targets are [problems, width, vectors], in steps; bounds are [problems, vectors]. Both routines visit
 one coordinate at a time, and put off its effect on all but a panel of the others to one matrix product.
+A panel is one kernel, compiled by LLVM on the CPU and by Triton on CUDA.
 """
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_PANEL = 64
+from qforge.core import events
+from qforge.engine.compiled.kernel import Kernel
+from qforge.engine.compiled.language import Array, Code
+
+PANEL = 64
+_VECTORS = 128  # that a thread rounds side by side; a panel of them stays in its nearest cache
+_DESCENDING = 48  # vectors whose slopes stay in a thread's cache while H streams past
+_BAND = 768
 
 
-def round_with_feedback(target: Tensor, factor: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+class Panel(NamedTuple):
+    """Some neighbouring coordinates. Rounding them, from the last to the first, updates the tensors."""
+
+    pull: Tensor
+    """`coupling` times `error`, over all coordinates. Each row is kept true until it has been rounded."""
+    coupling: Tensor
+    target: Tensor
+    error: Tensor
+    """The target less the steps; zero where there are no steps yet."""
+    steps: Tensor
+    lowest: Tensor
+    highest: Tensor
+
+
+def round_with_feedback(
+    target: Tensor, factor: Tensor, lowest: Tensor, highest: Tensor
+) -> tuple[Tensor, Tensor]:
     """GPTQ, as Babai's nearest plane: with H = factor·factorᵀ it needs no inverse.
 
     Goes from the last coordinate to the first, each making up for the errors of those before it.
+    Returns the steps, and the residual factorᵀ·(t − q), whose squares add up to the loss.
     """
-    feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
-    steps, error = target.clone(), torch.empty_like(target)
-    for stop in range(target.shape[1], 0, -_PANEL):
-        start = max(stop - _PANEL, 0)
-        panel = steps[:, start:stop]
-        panel += feedback[:, stop:, start:stop].mT @ error[:, stop:]
-        for j in reversed(range(start, stop)):
-            torch.sub(target[:, j], steps[:, j].round_().clamp_(lowest, highest), out=error[:, j])
-            panel[:, : j - start].addcmul_(feedback[:, j, start:j, None], error[:, None, j])
-    return steps
+    steps, pulls = _sweep(
+        target, target.new_zeros(target.shape), factor.mT, lowest, highest, is_triangular=True
+    )
+    return steps, torch.cat(pulls[::-1], 1)
 
 
-def descend(steps: Tensor, target: Tensor, hessian: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-    """One sweep that moves each coordinate to its best integer given all the others."""
-    coupling = hessian / hessian.diagonal(dim1=1, dim2=2)[..., None]
-    steps, error = steps.clone(), steps - target
-    for stop in range(target.shape[1], 0, -_PANEL):
-        start = max(stop - _PANEL, 0)
-        slope = coupling[:, start:stop] @ error
-        for j in reversed(range(start, stop)):
-            best = (steps[:, j] - slope[:, j - start]).round_().clamp_(lowest, highest)
-            slope[:, : j - start].addcmul_(coupling[:, start:j, j, None], (best - steps[:, j])[:, None])
-            steps[:, j] = best
-        error[:, start:stop] = steps[:, start:stop] - target[:, start:stop]
-    return steps
+def slope_of(residual: Tensor, factor: Tensor) -> Tensor:
+    """(t − q)ᵀ H as [problems, vectors, width], without multiplying most of the factor's zeros."""
+    stops = range(_BAND, factor.shape[1] + _BAND, _BAND)
+    return torch.cat(
+        [residual.mT[..., :stop] @ factor[:, stop - _BAND : stop, :stop].mT for stop in stops], 2
+    )
+
+
+def descend(
+    steps: Tensor, slope: Tensor, target: Tensor, hessian: Tensor, lowest: Tensor, highest: Tensor
+) -> None:
+    """One sweep that moves each coordinate to its best integer given all the others, and updates `slope`."""
+    if steps.is_cpu:
+        parts = len(steps) * math.ceil(steps.shape[2] / _DESCENDING)
+        _descend_some_vectors(parts, steps, slope, hessian, lowest.contiguous(), highest.contiguous())
+    else:
+        steps.copy_(
+            _sweep(target, (target - steps).contiguous(), hessian, lowest, highest, is_triangular=False)[0]
+        )
+        torch.bmm((target - steps).mT, hessian, out=slope)
+
+
+@Kernel
+def _descend_some_vectors(
+    code: Code, steps: Array, slope: Array, hessian: Array, lowest: Array, highest: Array
+) -> None:
+    """Few coordinates move, so adding a row of H for each is far less work than a panel's matrix product."""
+    problems, width, vectors = steps.shape
+    p, first = code.part % problems, code.part // problems * _DESCENDING
+    for done in code.range(0, width):
+        j = width - 1 - done
+        for v in code.range(first, (first + _DESCENDING).clamp(highest=vectors)):
+            best = (
+                (steps[p, j, v] + slope[p, v, j] / hessian[p, j, j])
+                .round()
+                .clamp(lowest[p, v], highest[p, v])
+            )
+            moved = best - steps[p, j, v]
+            with code.when(abs(moved) > 0):
+                steps[p, j, v] = best
+                for i in code.range(0, width):
+                    slope[p, v, i] -= hessian[p, j, i] * moved
+
+
+def _sweep(
+    target: Tensor, error: Tensor, coupling: Tensor, lowest: Tensor, highest: Tensor, is_triangular: bool
+) -> tuple[Tensor, list[Tensor]]:
+    target, lowest, highest = target.contiguous(), lowest.contiguous(), highest.contiguous()
+    steps, pulls, round_panel = torch.empty_like(target), [], _rounder(target.device)
+    for stop in range(target.shape[1], 0, -PANEL):
+        rows, felt = slice(max(stop - PANEL, 0), stop), slice(stop if is_triangular else 0, None)
+        pulls.append(coupling[:, rows, felt] @ error[:, felt])
+        own = (each[:, rows] for each in (target, error, steps))
+        round_panel(Panel(pulls[-1], coupling[:, rows, rows], *own, lowest, highest))
+    return steps, pulls
+
+
+def round_in_torch(panel: Panel) -> None:
+    """The reference that both kernels are held to."""
+    pull, coupling, target, error, steps, lowest, highest = panel
+    for j in reversed(range(pull.shape[1])):
+        best = target[:, j] - error[:, j] + pull[:, j] / coupling[:, j, j, None]
+        steps[:, j] = best.round_().clamp_(lowest, highest)
+        left = target[:, j] - steps[:, j]
+        pull[:, : j + 1].addcmul_(coupling[:, : j + 1, j, None], (left - error[:, j])[:, None])
+        error[:, j] = left
+
+
+def round_on_cpu(panel: Panel) -> None:
+    problems, _, vectors = panel.pull.shape
+    _round_some_vectors(
+        problems * math.ceil(vectors / _VECTORS), *panel._replace(coupling=panel.coupling[..., None])
+    )
+
+
+@Kernel
+def _round_some_vectors(code: Code, *panel: Array) -> None:
+    pull, coupling, target, error, steps, lowest, highest = panel
+    problems, width, vectors = pull.shape
+    p, first = code.part % problems, code.part // problems * _VECTORS
+    count, moved = (vectors - first).clamp(highest=_VECTORS), code.scratch(_VECTORS, kind=pull.kind)
+    for done in code.range(0, width):
+        j = width - 1 - done
+        for n in code.range(0, count):
+            at = p, j, first + n
+            best = target[at] - error[at] + pull[at] / coupling[p, j, j, 0]
+            steps[at] = best.round().clamp(lowest[p, first + n], highest[p, first + n])
+            left = target[at] - steps[at]
+            moved[n], error[at] = left - error[at], left
+        for i in code.range(0, j + 1):
+            for n in code.range(0, count):
+                pull[p, i, first + n] += coupling[p, i, j, 0] * moved[n]
+
+
+@cache
+def _rounder(device: torch.device) -> Callable[[Panel], None]:
+    if device.type != "cuda":
+        return round_on_cpu if device.type == "cpu" else round_in_torch
+    try:
+        from qforge.methods.lattice_triton import round_in_triton
+
+        _check(round_in_triton, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, its compiler and the driver each raise their own kinds
+        events.warn(f"The solver goes column by column, which is slow, as its Triton kernel failed: {error}")
+        return round_in_torch
+    return round_in_triton
+
+
+def _check(round_panel: Callable[[Panel], None], device: torch.device) -> None:
+    """On eighths, so that every sum is exact and the two must agree to the bit."""
+    eighths = (
+        torch.randint(-60, 60, (4, 2, PANEL - 3, PANEL - 3), generator=torch.Generator().manual_seed(0)) / 8
+    )
+    eighths[1].diagonal(dim1=1, dim2=2).fill_(64)
+    bound = torch.full((2, PANEL - 3), 7.0, device=device)
+    ours, theirs = (
+        Panel(*eighths.to(device, copy=True), torch.zeros_like(eighths[0], device=device), -bound, bound)
+        for _ in range(2)
+    )
+    round_panel(ours)
+    round_in_torch(theirs)
+    if not (all(map(torch.equal, ours, theirs))):
+        raise ArithmeticError("it disagrees with plain torch")

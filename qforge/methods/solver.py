@@ -8,11 +8,14 @@ into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued optimum
 import torch
 from torch import Tensor
 
-from qforge.methods.lattice import descend, round_with_feedback
+from qforge.methods.lattice import descend, round_with_feedback, slope_of
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.method import register_method
 
-_Grid = tuple[Tensor, Tensor]  # scales and zero points
+_JUDGING_CHANNELS = 128  # enough to tell how much of a correction is noise
+_CACHED_ELEMENTS, _FILLING_ELEMENTS = 1 << 18, 1 << 26  # rounded at a time, on a CPU and on a GPU
+
+_Bounds = tuple[Tensor, Tensor]
 
 
 @register_method("Solver")
@@ -22,7 +25,7 @@ class Solver(LayerMethod):
 
     def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
         constants = self.settings.solver
-        order, hessian, factor = self._factorize(problem)
+        order, damping, hessian, factor = self._factorize(problem)
 
         def ordered(matrix: Tensor) -> Tensor:
             return _rows_in(order, matrix.mT)
@@ -30,41 +33,46 @@ class Solver(LayerMethod):
         def restored(columns: Tensor) -> Tensor:
             return _rows_in(order.argsort(), columns).mT
 
-        covariance, noise = map(
-            ordered, (problem.statistics.error_covariance, problem.statistics.sampling_noise)
-        )
+        statistics, weight = problem.statistics, ordered(problem.weight)
+        covariance, noise = ordered(statistics.error_covariance), ordered(statistics.sampling_noise)
+        signal = torch.linalg.solve_triangular(factor, covariance, upper=False)
         # Every slice of a very wide layer sees the whole error, and must undo only its share.
-        correction = _correction(covariance, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
-        target = ordered(problem.weight) + correction
+        share = _trust(signal, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
+        target = weight + torch.linalg.solve_triangular(factor.mT, signal * share, upper=True)
 
         inputs = problem.matrix.inputs
         thorough = problem.dtype.bits < constants.quick_bits or inputs <= constants.quick_search_inputs
-        candidates = self._candidates(problem, target, constants.scale_candidates if thorough else 1)
-        if thorough and inputs <= constants.search_inputs:
-            errors = _errors_after_feedback(problem, target, factor, candidates)
-        else:
-            errors = [
-                _rough_error(problem, target, hessian, grid, constants.error_power) for grid in candidates
-            ]
-        best = torch.stack(errors).argmin(0, keepdim=True)
-        scale, zero_point = (
-            torch.stack(part).take_along_dim(best, 0)[0] for part in zip(*candidates, strict=True)
-        )
-
+        scales, zero_point = self._candidates(problem, target, constants.scale_candidates if thorough else 1)
         bounds = problem.bounds(zero_point)
-        steps = round_with_feedback(target / problem.spread(scale)[:, None], factor, *bounds)
-        for _ in range(constants.descent_sweeps if thorough else 0):
-            steps = descend(steps, target / problem.spread(scale)[:, None], hessian, *bounds)
-            scale = _refit(problem, steps, target, hessian, scale)
+        if not thorough:
+            errors = scales
+        elif inputs <= constants.search_inputs:
+            errors = _errors_after_feedback(problem, target, factor, scales, bounds)
+        else:
+            errors = _rough_errors(problem, target, hessian, scales, bounds, constants.error_power)
+        scale = scales.take_along_dim(errors.argmin(0, keepdim=True), 0)[0]
+
+        steps, residual = round_with_feedback(target / problem.spread(scale)[:, None], factor, *bounds)
+        sweeps, restores_gain = (
+            constants.descent_sweeps * thorough,
+            problem.feeds_activation and constants.restore_gain,
+        )
+        if sweeps or restores_gain:
+            with_inputs = problem.weight @ statistics.input_covariance
+        if sweeps:
+            weighted = ordered(with_inputs) + damping[..., None] * weight + covariance * share
+            scale = _polish(
+                problem, steps, slope_of(residual, factor), scale, target, weighted, hessian, bounds, sweeps
+            )
         steps, ideal = restored(steps), restored(target / problem.spread(scale)[:, None])
-        if problem.feeds_activation and constants.restore_gain:
-            slope = _attenuation(problem, steps * problem.spread(scale)[..., None])
+        if restores_gain:
+            slope = _attenuation(problem, steps * problem.spread(scale)[..., None], with_inputs)
             scale = problem.towards(scale * slope**-constants.restore_gain, scale)
         ideal = ideal * problem.spread(scale)[..., None]
         return problem.with_corrected_bias(Rounding(steps, scale, zero_point, current.bias, ideal))
 
-    def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs by rising variance (the last is rounded first), then H and its Cholesky factor."""
+    def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The inputs by rising variance (the last is rounded first), then λ, H and its Cholesky factor."""
         constants, statistics = self.settings.solver, problem.statistics
         variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
         hessian = _rows_in(order, statistics.input_covariance)
@@ -73,80 +81,76 @@ class Solver(LayerMethod):
         damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
         # Inputs that never varied say nothing about the weights: any pull keeps those at W.
         damping = torch.where(damping > 1e-20, damping, 1.0)
+        added = torch.zeros_like(damping)
         for _ in range(8):
             hessian.diagonal(dim1=1, dim2=2).add_(damping)
+            added += damping
             factor, failed = torch.linalg.cholesky_ex(hessian)
             if not failed.any():
-                return order, hessian, factor
+                return order, added, hessian, factor
             damping = damping * 10 * (failed > 0)[:, None]
         raise FloatingPointError(f"{problem.name}: the input covariance is not positive definite")
 
-    def _candidates(self, problem: LayerProblem, target: Tensor, count: int) -> list[_Grid]:
+    def _candidates(self, problem: LayerProblem, target: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The scales to try, as [candidates, scales], and the zero points that go with all of them."""
         constants, dtype = self.settings.solver, problem.dtype
         low = problem.collect(target.amin(1), torch.amin).clamp(max=0)
         high = problem.collect(target.amax(1), torch.amax).clamp(min=0)
         full = (torch.maximum(high, -low) if dtype.signed else high - low).clamp(min=1e-15) / dtype.qmax
         zero_point = torch.zeros_like(full) if dtype.signed else (-low / full).round()
         ratios = [1.0, *torch.linspace(constants.smallest_scale, constants.largest_scale, count - 1).tolist()]
-        return [
-            (problem.snap(torch.maximum(full * ratio, problem.least_scale)), zero_point) for ratio in ratios
-        ]
+        return problem.snap(
+            torch.maximum(full * torch.tensor(ratios, device=full.device)[:, None], problem.least_scale)
+        ), zero_point
 
 
 def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
     return matrices[torch.arange(len(order), device=order.device)[:, None], order]
 
 
-def _correction(covariance: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
-    """The change of weights that undoes inherited error, less the share of it that is only fitted noise.
+def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
+    """How much of the change of weights that undoes inherited error is more than fitted noise.
 
     Most of what 8-bit activations add cannot be predicted, and a wide layer that tried would add to it.
     """
-    signal, chance = (
-        torch.linalg.solve_triangular(factor, side, upper=False) for side in (covariance, noise)
-    )
-    trust = (1 - chance.square().sum() / signal.square().sum()).nan_to_num(0.0).clamp(0, 1)
-    return torch.linalg.solve_triangular(factor.mT, signal * trust, upper=True)
+    some = slice(None, None, max(1, signal.shape[2] // _JUDGING_CHANNELS))
+    chance = torch.linalg.solve_triangular(factor, noise[..., some], upper=False)
+    return (1 - chance.square().sum() / signal[..., some].square().sum()).nan_to_num(0.0).clamp(0, 1)
 
 
 def _errors_after_feedback(
-    problem: LayerProblem, target: Tensor, factor: Tensor, candidates: list[_Grid]
-) -> list[Tensor]:
+    problem: LayerProblem, target: Tensor, factor: Tensor, scales: Tensor, bounds: _Bounds
+) -> Tensor:
     """The true loss of every candidate, all rounded side by side."""
-    scale = torch.cat([problem.spread(scale) for scale, _ in candidates], 1)
-    bounds = (
-        torch.cat(side, 1) for side in zip(*(problem.bounds(zero) for _, zero in candidates), strict=True)
-    )
-    in_steps = target.repeat(1, 1, len(candidates)) / scale[:, None]
-    error = factor.mT @ (round_with_feedback(in_steps, factor, *bounds) - in_steps)
-    return [
-        problem.collect(part) for part in (error.square().sum(1) * scale.square()).chunk(len(candidates), 1)
-    ]
+    scale = problem.spread(scales).transpose(0, 1)
+    in_steps = (target[:, :, None] / scale[:, None]).flatten(2)
+    _, residual = round_with_feedback(in_steps, factor, *(bound.repeat(1, len(scales)) for bound in bounds))
+    return problem.collect((residual.square_().sum(1).view(scale.shape) * scale.square()).transpose(0, 1))
 
 
-def _rough_error(problem: LayerProblem, target: Tensor, hessian: Tensor, grid: _Grid, power: float) -> Tensor:
+def _rough_errors(
+    problem: LayerProblem, target: Tensor, hessian: Tensor, scales: Tensor, bounds: _Bounds, power: float
+) -> Tensor:
     """Nearest rounding's error, weighted by each input's variance. A higher power clips less."""
-    scale = problem.spread(grid[0])[:, None]
-    error = (
-        (problem.round(target.mT, *grid).mT - target / scale)
-        .abs_()
-        .clamp_(min=1e-6)
-        .log_()
-        .mul_(power)
-        .exp_()
-    )
-    relative = hessian.diagonal(dim1=1, dim2=2)[:, None] @ error
-    return problem.collect((relative.double() * scale.double() ** power)[:, 0])
+    scale, (lowest, highest) = problem.spread(scales)[:, :, None], (bound[:, None] for bound in bounds)
+    variance = hessian.diagonal(dim1=1, dim2=2)[:, None].contiguous()
+    rows = max(1, _CACHED_ELEMENTS // scale.numel() if target.is_cpu else _FILLING_ELEMENTS // scale.numel())
+    relative = torch.zeros_like(scale)
+    for weights, variances in zip(target.split(rows, 1), variance.split(rows, 2), strict=True):
+        in_steps = weights / scale
+        error = in_steps.round().clamp_(lowest, highest).sub_(in_steps)
+        relative += variances @ (error.square_() if power == 2 else error.abs_().clamp_(min=1e-6).pow_(power))
+    return problem.collect((relative.double() * scale.double() ** power)[:, :, 0])
 
 
-def _attenuation(problem: LayerProblem, weight: Tensor) -> Tensor:
+def _attenuation(problem: LayerProblem, weight: Tensor, with_inputs: Tensor) -> Tensor:
     """For each scale, the slope of the quantized output against the float one.
 
     Least squares answers noise by shrinking, and a shrunken channel under-fires the Relu after it.
     Dividing by the slope's square root gives the channel its variance back.
     """
     statistics = problem.statistics
-    with_output = problem.weight @ statistics.input_covariance + statistics.error_covariance
+    with_output = with_inputs + statistics.error_covariance
     error_share = problem.matrix.by_problem(statistics.error_variance) / problem.matrix.slices
     variance = (problem.weight * (with_output + statistics.error_covariance)).sum(2) + error_share
     variance = problem.collect(variance)
@@ -158,8 +162,24 @@ def _attenuation(problem: LayerProblem, weight: Tensor) -> Tensor:
     return torch.where(varies & (slope > 0.5), slope.clamp(max=1), 1.0)
 
 
-def _refit(problem: LayerProblem, steps: Tensor, target: Tensor, hessian: Tensor, scale: Tensor) -> Tensor:
-    """The least-squares scale for fixed steps."""
-    weighted = hessian @ steps
-    fitted = problem.collect((weighted * target).sum(1)) / problem.collect((weighted * steps).sum(1))
-    return problem.adopt(fitted, scale)
+def _polish(
+    problem: LayerProblem,
+    steps: Tensor,
+    slope: Tensor,
+    scale: Tensor,
+    target: Tensor,
+    weighted: Tensor,
+    hessian: Tensor,
+    bounds: _Bounds,
+    sweeps: int,
+) -> Tensor:
+    """Improves `steps` in place, each sweep followed by their least-squares scale. `weighted` is H·target."""
+    for _ in range(sweeps):
+        before = problem.spread(scale)[:, None]
+        descend(steps, slope, target / before, hessian, *bounds)
+        along = (weighted * steps).sum(1)
+        squared = along / before[:, 0] - (steps * slope.mT).sum(1)
+        scale = problem.adopt(problem.collect(along) / problem.collect(squared), scale)
+        after = problem.spread(scale)[:, None]
+        slope.addcmul_(weighted.mT, ((before - after) / before / after).mT)
+    return scale

@@ -11,11 +11,11 @@ from torch import Tensor
 from qforge import reuse
 from qforge.config.schema import QuantConfig
 from qforge.core.plan import Grid, IntType
+from qforge.engine.compiled import passes
 from qforge.quant.method import OBSERVERS, Method
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
 _GLIMPSES, _GLIMPSE_SIZE = 16, 256
-_CACHED_ELEMENTS = 1 << 19
 _BEYOND_BINS = 2.0**100
 _GATHERING = ("__init__", "observe", "update")
 _Observer = TypeVar("_Observer", bound="Observer")
@@ -105,8 +105,10 @@ class HistogramObserver(Observer):
             self._reach *= 2.0**growth
             merged = self._counts.view(-1, min(2**growth, self._bins)).sum(1)
             self._counts = torch.nn.functional.pad(merged, (self._bins - len(merged) // 2,) * 2)
-        for part in values.split(_CACHED_ELEMENTS if values.is_cpu else len(values)):
-            bins = (part * (self._bins / self._reach)).floor_().add_(self._bins).int()
+        if passes.suits(values):
+            self._counts += passes.histogram(values, self._bins / self._reach, self._bins)
+        else:
+            bins = (values * (self._bins / self._reach)).floor_().add_(self._bins).int()
             self._counts += (count_apart if bins.is_cuda else torch.bincount)(bins, minlength=2 * self._bins)
 
     def _gathered(self) -> dict[str, np.ndarray]:

@@ -3,8 +3,9 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
-from qforge.methods.lattice import descend, round_with_feedback
+from qforge.methods.lattice import descend, round_with_feedback, slope_of
 
 WIDTHS = [1, 5, 64, 150]
 
@@ -22,6 +23,13 @@ def loss(steps, target, hessian):
     return ((hessian @ (steps - target)) * (steps - target)).sum(1)
 
 
+def descended(steps, target, hessian, *bounds):
+    steps, slope = steps.clone(), (target - steps).mT @ hessian
+    descend(steps, slope, target, hessian, *bounds)
+    assert_close(slope, (target - steps).mT @ hessian)
+    return steps
+
+
 def gptq(weights, hessian, lowest, highest):
     """As in arXiv:2210.17323, one column at a time."""
     weights, upper = weights.copy(), np.linalg.cholesky(np.linalg.inv(hessian)).T
@@ -32,16 +40,21 @@ def gptq(weights, hessian, lowest, highest):
     return weights
 
 
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("width", [*WIDTHS, 800])
 def test_feedback_is_the_papers_gptq_from_the_last_column(width):
     target, hessian, *bounds = problems(width)
-    steps = round_with_feedback(target, torch.linalg.cholesky(hessian), *bounds)
+    factor = torch.linalg.cholesky(hessian)
+    steps, residual = round_with_feedback(target, factor, *bounds)
+    assert_close(residual.square().sum(1), loss(steps, target, hessian))
+    assert_close(slope_of(residual, factor), (target - steps).mT @ hessian)
     for ours, weights, h in zip(steps.numpy(), target.numpy(), hessian.numpy(), strict=True):
         np.testing.assert_array_equal(ours[::-1], gptq(weights[::-1], h[::-1, ::-1], -8, 7))
 
 
+@pytest.mark.parametrize("is_cpu", [True, False], ids=["by rows", "by panels"])
 @pytest.mark.parametrize("width", WIDTHS)
-def test_a_sweep_gives_each_coordinate_the_best_of_all_its_codes(width):
+def test_a_sweep_gives_each_coordinate_the_best_of_all_its_codes(width, is_cpu, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
     target, hessian, *bounds = problems(width, most=3)
     start = target.round().clamp(-4, 3)
     expected, codes = start.clone(), torch.arange(-4.0, 4).double()
@@ -49,7 +62,7 @@ def test_a_sweep_gives_each_coordinate_the_best_of_all_its_codes(width):
         trials = expected.repeat(8, 1, 1, 1)
         trials[:, :, j] = codes[:, None, None]
         expected[:, j] = codes[((hessian @ (trials - target)) * (trials - target)).sum(2).argmin(0)]
-    assert torch.equal(descend(start, target, hessian, *bounds), expected)
+    assert torch.equal(descended(start, target, hessian, *bounds), expected)
 
 
 def test_together_they_come_near_the_best_of_all_vectors():
@@ -57,10 +70,10 @@ def test_together_they_come_near_the_best_of_all_vectors():
     every = torch.tensor(list(product(range(-2, 2), repeat=5))).double()
     errors = every[:, None, :, None] - target
     least = ((hessian @ errors) * errors).sum(2).amin(0)
-    fed_back = round_with_feedback(target, torch.linalg.cholesky(hessian), *bounds)
-    descended = descend(fed_back, target, hessian, *bounds)
+    fed_back, _ = round_with_feedback(target, torch.linalg.cholesky(hessian), *bounds)
+    polished = descended(fed_back, target, hessian, *bounds)
     nearest, first, second = (
-        loss(s, target, hessian) for s in (target.round().clamp(-2, 1), fed_back, descended)
+        loss(s, target, hessian) for s in (target.round().clamp(-2, 1), fed_back, polished)
     )
     assert (least <= second + 1e-9).all()
     assert (second <= first + 1e-9).all()

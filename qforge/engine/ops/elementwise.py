@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qforge.core.graph import FUSED_DOMAIN, attribute, input_at
+from qforge.engine.compiled import passes
 from qforge.engine.ops.registry import TORCH_TYPES, Kernel, register_function, register_op
 from qforge.engine.ops.static import choice, scalar_of
 
@@ -59,7 +60,9 @@ _SAME_IN_TORCH: dict[str, Kernel] = {
 for op_type, function in _SAME_IN_TORCH.items():
     register_function(op_type, function)
 
-register_function("Silu", F.silu, FUSED_DOMAIN)
+register_function(
+    "Silu", lambda x: passes.mapped(passes.silu, x, x.dtype) if passes.suits(x) else F.silu(x), FUSED_DOMAIN
+)
 register_function("Max", lambda *terms: reduce(torch.maximum, terms))
 register_function("Min", lambda *terms: reduce(torch.minimum, terms))
 register_function("Sum", lambda *terms: reduce(torch.add, terms))

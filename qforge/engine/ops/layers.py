@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qforge.core.graph import FUSED_DOMAIN, attribute
+from qforge.engine.compiled import winograd
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
 from qforge.engine.ops.static import explicit_pads, per_axis, static_shape
@@ -39,6 +40,8 @@ def conv(node: ir.Node) -> Kernel:
         return lambda x, weight, bias=None: convolve(
             layout.pad(x, begins, ends)[kept], weight, bias, groups=groups
         )
+    if winograd.fits(node):
+        return winograd.convolve
     if begins == ends:
         return lambda x, weight, bias=None: convolve(x, weight, bias, strides, begins, dilations, groups)
     return lambda x, weight, bias=None: convolve(

@@ -13,16 +13,22 @@ from qforge.core.errors import UserError
 from qforge.core.graph import name_of, shape_of
 from qforge.core.op_traits import ACTIVATIONS
 from qforge.core.operands import sole_reader
+from qforge.engine.compiled import winograd
 from qforge.engine.network import Tensors
 from qforge.quant.blocks import Block
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
+from qforge.quant.layerwise.shifts import ShiftedProducts
 from qforge.quant.layerwise.statistics import Accumulator, Statistics
 from qforge.quant.seeds import seeded
 from qforge.quant.streams import Cut, Stream, Streams, is_signal
 from qforge.quant.weights import least_scale, settle_bias, snap_scale
 
 _CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # of unfolded patches held at a time
+_WIDE, _PAIRS_OF_TAPS = (
+    1024,
+    45,
+)  # of a 3×3 layer: the inputs from which shifts pay, and the covariance's blocks
 
 
 class LayerFitter:
@@ -45,7 +51,9 @@ class LayerFitter:
         weight, bias = network.layer_parameters(node)
         weight = matrix.from_weight(weight)
         with seeded(self._seed, piece.name):
-            after, statistics = self._gather(piece, cut, matrix, columns, Accumulator(matrix, weight, bias))
+            accumulator = Accumulator(matrix, weight, bias, self._shifted(node, matrix, columns))
+            after, statistics = self._gather(piece, cut, matrix, columns, accumulator)
+            del accumulator
         _require_finite(piece.name, statistics)
 
         least = least_scale(node, layer, plan, self._settings)
@@ -87,15 +95,36 @@ class LayerFitter:
         plan.weights[piece.name] = settle_bias(node, layer, plan, self._settings)
         return after, matrix.to_weight(rounding.ideal)
 
+    def _shifted(self, node: ir.Node, matrix: LayerMatrix, columns: int) -> ShiftedProducts | None:
+        """None if sampling `columns` patches is less work than taking every one by its shifts."""
+        if not winograd.fits(node) or matrix.slices > 1 or self._training < 2 or matrix.width < _WIDE:
+            return None
+        shifted, images = ShiftedProducts(node), self._training * shape_of(node.inputs[0])[0]
+        sampled = min(columns, matrix.positions * self._training)
+        return shifted if shifted.products * images < sampled * _PAIRS_OF_TAPS else None
+
     def _gather(
         self, piece: Block, cut: Cut, matrix: LayerMatrix, columns: int, accumulator: Accumulator
     ) -> tuple[Stream, Statistics]:
         node, streams, constants = piece.nodes[0], self._streams, self._settings.solver
         source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
         shortcut = _shortcut(node, cut) if constants.correct_shortcut else None
-        drawn = draw_positions(matrix.positions * self._training, columns, streams.network.device)
-        halves = drawn.tensor_split(2)
-        chunk = math.ceil(_CHUNK_ELEMENTS[drawn.device.type] / (matrix.groups * matrix.inputs))
+        device, middle = streams.network.device, self._training // 2
+        halves = draw_positions(matrix.positions * self._training, columns).tensor_split(2)
+        chunk = math.ceil(_CHUNK_ELEMENTS[device.type] / (matrix.groups * matrix.inputs))
+
+        def add_every_patch(x: Tensor, y: Tensor, first: int) -> None:
+            error = y - streams.network.run([node], {source: x}, [output])[output]
+            for half, own in enumerate((slice(max(middle - first, 0)), slice(max(middle - first, 0), None))):
+                if len(x[own]):
+                    accumulator.add_images(x[own], error[own], half)
+
+        def add_drawn_patches(x: Tensor, y: Tensor, first: int) -> None:
+            for half, own in enumerate(halves):
+                here = own - first * matrix.positions
+                here = here[(here >= 0) & (here < len(x) * matrix.positions)]
+                for positions in here.to(device).split(chunk) if len(here) else ():
+                    accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half)
 
         def run(rows: slice) -> Tensors:
             results = streams.run_float(piece, cut.float, rows, also=(output,))
@@ -107,12 +136,9 @@ class LayerFitter:
                     signal = is_signal(exact, streams.plan.tensor_grid(shortcut))
                     y = y + torch.where(signal, exact - cut.quantized[shortcut][rows], 0.0)
                 accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
-                for half, own in enumerate(halves):
-                    here = own[(own >= rows.start * matrix.positions) & (own < rows.stop * matrix.positions)]
-                    for positions in (here - rows.start * matrix.positions).split(chunk) if len(here) else ():
-                        accumulator.add(
-                            matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half
-                        )
+                (add_every_patch if accumulator.shifted else add_drawn_patches)(
+                    x[:count], y[:count], rows.start
+                )
             return results
 
         return streams.advance_float(piece, cut.float, run), accumulator.finish(

@@ -74,7 +74,7 @@ class LayerMatrix:
             read, inside = self._taps(torch.arange(self.positions, device=x.device))
             self._shares = x.new_zeros(rows.shape[1], read.shape[1]).scatter_add_(0, read, inside.float()).T
             self._shares /= self.positions
-        means = (self._shares @ rows).unflatten(2, (self.groups, -1))
+        means = (self._shares.expand(len(rows), -1, -1).bmm(rows)).unflatten(2, (self.groups, -1))
         return self._sliced(means.permute(2, 0, 1, 3).flatten(2)).contiguous()
 
     def _rows(self, tensor: Tensor) -> Tensor:
@@ -108,9 +108,9 @@ class LayerMatrix:
         return rows, inside
 
 
-def draw_positions(total: int, wanted: int, device: torch.device) -> Tensor:
-    """One from each of `wanted` equal stretches: spread evenly, in memory order, the same on any device."""
+def draw_positions(total: int, wanted: int) -> Tensor:
+    """One from each of `wanted` equal stretches: spread evenly, and in memory order."""
     if wanted >= total:
-        return torch.arange(total, device=device)
+        return torch.arange(total)
     places = (torch.arange(wanted) + torch.rand(wanted, dtype=torch.float64)) * (total / wanted)
-    return places.long().clamp_(max=total - 1).to(device)
+    return places.long().clamp_(max=total - 1)

@@ -76,14 +76,16 @@ class LayerProblem:
         return self.dtype.qmin - zero, self.dtype.qmax - zero
 
     def spread(self, by_scale: Tensor) -> Tensor:
-        """From one value for each scale to [problems, channels]."""
-        channels = self.matrix.groups * self.matrix.channels
-        return self.matrix.by_problem(by_scale.repeat(channels // len(by_scale)).view(self.matrix.groups, -1))
+        """From one value for each scale to [problems, channels]. Any axes in front are kept."""
+        matrix, front = self.matrix, by_scale.shape[:-1]
+        by_channel = by_scale.tile(matrix.groups * matrix.channels // by_scale.shape[-1])
+        by_group = by_channel.view(*front, matrix.groups, 1, -1)
+        return by_group.expand(*front, -1, matrix.slices, -1).flatten(-3, -2)
 
     def collect(self, by_channel: Tensor, reduce: Callable[[Tensor, int], Tensor] = torch.sum) -> Tensor:
         """The reverse of `spread`: the total over all that share each scale."""
-        by_group = reduce(by_channel.unflatten(0, (self.matrix.groups, -1)), 1)
-        return reduce(by_group.reshape(-1, len(self.least_scale)), 0)
+        by_group = reduce(by_channel.unflatten(-2, (self.matrix.groups, -1)), -2)
+        return reduce(by_group.reshape(*by_channel.shape[:-2], -1, len(self.least_scale)), -2)
 
 
 class LayerMethod(Method):

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qforge.engine.compiled.winograd import weight_gradient
 from qforge.quant.layerwise.matrix import LayerMatrix
+from qforge.quant.layerwise.shifts import ShiftedProducts
 
-_PANEL = 384  # rows of the covariance updated at a time; those above the diagonal are skipped
+_PANEL = 192  # rows of the covariance updated at a time; those above the diagonal are skipped
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,17 @@ class Statistics:
 
 
 class Accumulator:
-    def __init__(self, matrix: LayerMatrix, weight: Tensor, bias: Tensor) -> None:
+    def __init__(
+        self, matrix: LayerMatrix, weight: Tensor, bias: Tensor, shifted: ShiftedProducts | None = None
+    ) -> None:
+        """With `shifted` it takes whole images, and otherwise sampled patches."""
+        self.shifted = shifted
         self._matrix = matrix
         self._weight = weight
         self._bias = bias.view(matrix.groups, 1, -1)
         self._means: list[tuple[Tensor, Tensor]] = []
         self._origin: Tensor | None = None
-        self._xx = weight.new_zeros(len(weight), matrix.width, matrix.width)
+        self._xx = weight.new_zeros(0 if shifted else len(weight), matrix.width, matrix.width)
         self._ee = weight.new_zeros(matrix.groups, matrix.channels)
         # These are kept apart for the two halves.
         self._counts = [0, 0]
@@ -60,17 +66,29 @@ class Accumulator:
         self._x[half] += patches.sum(1, keepdim=True)
         self._e[half] += error.sum(2, keepdim=True)
         self._ex[half].baddbmm_(error, patches)
-        for start in range(0, self._matrix.width, _PANEL):
-            stop = start + _PANEL
+        rows = _PANEL if patches.is_cpu else self._matrix.width  # on a GPU, launches cost more than products
+        for start in range(0, self._matrix.width, rows):
+            stop = start + rows
             self._xx[:, start:stop, :stop].baddbmm_(patches[..., start:stop].mT, patches[..., :stop])
+
+    def add_images(self, x: Tensor, error: Tensor, half: int) -> None:
+        """Every patch of a batch of the layer's input. `error` has the shape of its output."""
+        assert self.shifted
+        self._x[half] += self._matrix.mean_patches(x).sum(1, keepdim=True) * self._matrix.positions
+        x, error = x.flatten(0, 1), error.flatten(0, 1)
+        self._counts[half] += error[:, 0].numel()
+        self._ee += error.square().sum((0, 2, 3))
+        self._e[half] += error.sum((0, 2, 3))[:, None]
+        self._ex[half] += self._matrix.from_weight(weight_gradient(x, error))
+        self.shifted.add(x.movedim(1, -1))
 
     def finish(self, pooled_weight: float) -> Statistics:
         """`pooled_weight` adds the covariances of the samples' means to those of the patches."""
         count = sum(self._counts)
-        x, e, xx = self._x.sum(0) / count, self._e.sum(0) / count, self._xx.div_(count)
-        for start in range(_PANEL, self._matrix.width, _PANEL):
+        xx = self.shifted.total()[None] if self.shifted else self._xx
+        for start in () if self.shifted else range(_PANEL, self._matrix.width, _PANEL):
             xx[:, :start, start : start + _PANEL] = xx[:, start : start + _PANEL, :start].mT
-        xx.addcmul_(x.mT, x, value=-1)
+        x, e = self._x.sum(0) / count, self._e.sum(0) / count
         halves = [
             (self._ex[half] - self._e[half] * x - e * self._x[half] + e * x * self._counts[half]) / count
             for half in range(2)
@@ -82,7 +100,7 @@ class Accumulator:
         weight = pooled_weight / patches.shape[1]
         ee = self._ee / count - e[:: self._matrix.slices, :, 0].square() + weight * errors.square().sum(1)
         errors = self._matrix.by_problem(errors)
-        xx.baddbmm_(patches.mT, patches, alpha=weight)
+        xx.baddbmm_(torch.cat([patches * weight, -x], 1).mT, torch.cat([patches, x], 1), beta=1 / count)
         for ex, of_errors, of_patches in zip(
             halves, errors.tensor_split(2, 1), patches.tensor_split(2, 1), strict=True
         ):

@@ -5,7 +5,7 @@ from torch.nn.functional import unfold
 
 from qforge.core.graph import constant_of, shape_of
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
-from tests.graphs import CPU, parse, random_samples, run_onnx_runtime
+from tests.graphs import parse, random_samples, run_onnx_runtime
 
 
 def one_layer(op, x, w, attributes=""):
@@ -68,5 +68,5 @@ def test_patches_are_torchs_unfolded_columns_with_channels_last():
 
 
 def test_positions_are_drawn_evenly_or_all_taken():
-    assert (draw_positions(1000, 50, CPU) // 20).tolist() == list(range(50))
-    assert draw_positions(7, 50, CPU).tolist() == list(range(7))
+    assert (draw_positions(1000, 50) // 20).tolist() == list(range(50))
+    assert draw_positions(7, 50).tolist() == list(range(7))

@@ -1,0 +1,1 @@
+"""Loops that torch has no single operator for, compiled for this CPU when they are first called."""
