@@ -115,9 +115,7 @@ class _Cosines(Hooks):
             return tensor
         grid, matrix = self._plan.groups[group], LayerMatrix(node)
         wanted = math.ceil(self._columns_per_sample * len(tensor))
-        x = matrix.patches_at(
-            tensor, draw_positions(matrix.positions * len(tensor), wanted).to(tensor.device)
-        )
+        x = matrix.patches_at(tensor, draw_positions(matrix.positions * len(tensor), wanted))
         weight = matrix.from_weight(self._network.layer_parameters(node)[0]).mT
         y = x @ weight
         bounds = grid.dtype.qmin - grid.zero_point, grid.dtype.qmax - grid.zero_point

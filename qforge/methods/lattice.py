@@ -17,7 +17,7 @@ from qforge.core import events
 from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import Array, Code
 
-PANEL = 64
+PANEL, _CPU_PANEL = 128, 64
 _VECTORS = 128  # that a thread rounds side by side; a panel of them stays in its nearest cache
 _DESCENDING = 48  # vectors whose slopes stay in a thread's cache while H streams past
 _BAND = 768
@@ -100,8 +100,9 @@ def _sweep(
 ) -> tuple[Tensor, list[Tensor]]:
     target, lowest, highest = target.contiguous(), lowest.contiguous(), highest.contiguous()
     steps, pulls, round_panel = torch.empty_like(target), [], _rounder(target.device)
-    for stop in range(target.shape[1], 0, -PANEL):
-        rows, felt = slice(max(stop - PANEL, 0), stop), slice(stop if is_triangular else 0, None)
+    size = _CPU_PANEL if target.is_cpu else PANEL
+    for stop in range(target.shape[1], 0, -size):
+        rows, felt = slice(max(stop - size, 0), stop), slice(stop if is_triangular else 0, None)
         pulls.append(coupling[:, rows, felt] @ error[:, felt])
         own = (each[:, rows] for each in (target, error, steps))
         round_panel(Panel(pulls[-1], coupling[:, rows, rows], *own, lowest, highest))

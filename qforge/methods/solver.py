@@ -85,7 +85,7 @@ class Solver(LayerMethod):
         for _ in range(8):
             hessian.diagonal(dim1=1, dim2=2).add_(damping)
             added += damping
-            factor, failed = torch.linalg.cholesky_ex(hessian)
+            factor, failed = torch.linalg.cholesky_ex(hessian.mT)  # the same matrix, in LAPACK's order
             if not failed.any():
                 return order, added, hessian, factor
             damping = damping * 10 * (failed > 0)[:, None]

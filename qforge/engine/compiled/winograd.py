@@ -7,6 +7,7 @@ the output's size, a few times that of the direct sum.
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import onnx_ir as ir
@@ -167,9 +168,9 @@ def _multiply_and_interpolate(
             for i, j, value in _along_both_axes(code, _of_taps, 3, _square(taps, 3, channel)):
                 evaluated[i * 6 + j, channel, 0] = value
         for point in code.range(0, 36):
-            for n in range(8):  # the next filters lie too far apart for the processor to foresee
-                lane, tap = point % 4 * 4 + n // 2, point // 4
-                filters.prefetch(output + lane, tap // 3, tap % 3, shallowest + (_DEPTH + n % 2 * LANES), 0)
+            for n, ahead in product(range(4), range(_DEPTH, 2 * _DEPTH, LANES)):
+                lane, tap = point % 4 * 4 + n, point // 4  # filters lie too far apart for the CPU to foresee
+                filters.prefetch(output + lane, tap // 3, tap % 3, shallowest + ahead, 0)
             for tile in code.range(0, own, _ROWS):
                 known = (sums.vector(point, tile + n, 0) for n in range(_ROWS))
                 rows = [code.sum((shallowest > 0).choose(each, 0)) for each in known]

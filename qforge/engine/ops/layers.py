@@ -16,7 +16,23 @@ from qforge.engine.ops.registry import Kernel, Unsupported, register_function, r
 from qforge.engine.ops.static import explicit_pads, per_axis, static_shape
 
 register_function("FullyConnected", F.linear, FUSED_DOMAIN)
-register_function("MatMul", torch.matmul)
+
+
+@register_op("MatMul")
+def matmul(node: ir.Node) -> Kernel:
+    return lambda a, b: a @ b if a.is_cpu or a.is_floating_point() else _integer_matmul(a, b)
+
+
+def _integer_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """CUDA multiplies no integer matrices. Products of 16-bit digits add up exactly in FP64."""
+    places = range(0, 8 * a.element_size(), 16)
+    left, right = ([(x.long() >> place & 0xFFFF).double() for place in places] for x in (a, b))
+    terms = [
+        (x @ y).long() << 16 * (i + j)
+        for i, x in enumerate(left)
+        for j, y in enumerate(right[: len(left) - i])
+    ]
+    return sum(terms[1:], terms[0]).to(a.dtype)
 
 
 @register_op("Einsum")

@@ -123,7 +123,7 @@ class LayerFitter:
             for half, own in enumerate(halves):
                 here = own - first * matrix.positions
                 here = here[(here >= 0) & (here < len(x) * matrix.positions)]
-                for positions in here.to(device).split(chunk) if len(here) else ():
+                for positions in here.split(chunk) if len(here) else ():
                     accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half)
 
         def run(rows: slice) -> Tensors:

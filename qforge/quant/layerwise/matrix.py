@@ -28,7 +28,7 @@ class LayerMatrix:
         self.width = math.ceil(self.inputs / self.slices)
         self.positions = math.prod(shape_of(node.outputs[0])) // (self.groups * self.channels)
         """The patches in one sample."""
-        self._shares: Tensor | None = None
+        self._shares: list[Tensor] = []
 
     def from_weight(self, weight: Tensor) -> Tensor:
         taps = math.prod(self._kernel)
@@ -53,14 +53,17 @@ class LayerMatrix:
 
     def outputs_at(self, y: Tensor, positions: Tensor) -> Tensor:
         """[groups, positions, channels] of a batch of the layer's output."""
-        return self._rows(y).index_select(0, positions).unflatten(1, (self.groups, -1)).transpose(0, 1)
+        rows = self._rows(y).index_select(0, positions.to(y.device))
+        return rows.unflatten(1, (self.groups, -1)).transpose(0, 1)
 
     def patches_at(self, x: Tensor, positions: Tensor) -> Tensor:
-        """[problems, positions, width]: only these patches are ever unfolded."""
+        """[problems, positions, width]: only these patches are ever unfolded. `positions` are on the host."""
         rows, inside = self._taps(positions)
-        patches = self._rows(x).index_select(0, rows.flatten()).view(*rows.shape, self.groups, -1)
+        patches = (
+            self._rows(x).index_select(0, rows.flatten().to(x.device)).view(*rows.shape, self.groups, -1)
+        )
         if not inside.all():
-            patches *= inside[..., None, None]
+            patches *= inside[..., None, None].to(patches)
         return self._sliced(patches.permute(2, 0, 1, 3).flatten(2)).contiguous()
 
     def mean_outputs(self, y: Tensor) -> Tensor:
@@ -69,12 +72,18 @@ class LayerMatrix:
 
     def mean_patches(self, x: Tensor) -> Tensor:
         """[problems, samples, width]: each sample's mean patch, without unfolding any."""
-        rows = self._rows(x).unflatten(0, (len(x), -1))
-        if self._shares is None:
-            read, inside = self._taps(torch.arange(self.positions, device=x.device))
-            self._shares = x.new_zeros(rows.shape[1], read.shape[1]).scatter_add_(0, read, inside.float()).T
-            self._shares /= self.positions
-        means = (self._shares.expand(len(rows), -1, -1).bmm(rows)).unflatten(2, (self.groups, -1))
+        sizes, channels = self._sizes(self._node.inputs[0]), x.shape[2 if self._kernel else -1]
+        if not self._shares:  # along each axis, the share of each pixel in each tap's mean
+            for axis, size in enumerate(self._sizes(self._node.outputs[0])):
+                read, inside = self._along(axis, torch.arange(size))
+                shares = torch.zeros(sizes[axis], read.shape[1]).scatter_add_(0, read, inside / size)
+                self._shares.append(shares.T.contiguous().to(x.device))
+        means = self._rows(x).reshape(len(x), -1, math.prod(sizes) * channels)
+        means = means.mean(1) if means.shape[1] > 1 else means[:, 0]
+        for axis, shares in enumerate(self._shares):
+            means = means.reshape(-1, sizes[axis], math.prod(sizes[axis + 1 :]) * channels)
+            means = shares.expand(len(means), -1, -1).bmm(means)
+        means = means.reshape(len(x), math.prod(self._kernel), self.groups, -1)
         return self._sliced(means.permute(2, 0, 1, 3).flatten(2)).contiguous()
 
     def _rows(self, tensor: Tensor) -> Tensor:
@@ -89,23 +98,32 @@ class LayerMatrix:
 
     def _taps(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """For each output position and kernel tap: the input row, and whether it is not padding."""
-        rank = len(self._kernel)
-        sizes_in, sizes_out = (shape_of(v)[2:][:rank] for v in (self._node.inputs[0], self._node.outputs[0]))
-        strides, dilations = (attribute(self._node, name, [1] * rank) for name in ("strides", "dilations"))
-        pads = attribute(self._node, "pads", [0] * rank)
+        sizes_in, sizes_out = self._sizes(self._node.inputs[0]), self._sizes(self._node.outputs[0])
         rows = positions[:, None] // math.prod(sizes_out)
         inside = torch.ones_like(rows, dtype=torch.bool)
-        for axis in range(rank):
-            out = positions[:, None] // math.prod(sizes_out[axis + 1 :]) % sizes_out[axis]
-            reach = torch.arange(self._kernel[axis], device=positions.device) * dilations[axis] - pads[axis]
-            if self._transposed:
-                at = torch.where((out - reach) % strides[axis] == 0, (out - reach) // strides[axis], -1)
-            else:
-                at = out * strides[axis] + reach
-            nearest = at.clamp(0, sizes_in[axis] - 1)
-            rows = (rows[:, :, None] * sizes_in[axis] + nearest[:, None]).flatten(1)
-            inside = (inside[:, :, None] & (at == nearest)[:, None]).flatten(1)
+        for axis, size in enumerate(sizes_out):
+            places = positions // math.prod(sizes_out[axis + 1 :]) % size
+            read, is_inside = (table[places] for table in self._along(axis, torch.arange(size)))
+            rows = (rows[:, :, None] * sizes_in[axis] + read[:, None]).flatten(1)
+            inside = (inside[:, :, None] & is_inside[:, None]).flatten(1)
         return rows, inside
+
+    def _along(self, axis: int, places: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_taps`, for places along one axis of the output."""
+        stride, dilation, padding = (
+            attribute(self._node, name, [default] * len(self._kernel))[axis]
+            for name, default in (("strides", 1), ("dilations", 1), ("pads", 0))
+        )
+        out, reach = places[:, None], torch.arange(self._kernel[axis]) * dilation - padding
+        if self._transposed:
+            at = torch.where((out - reach) % stride == 0, (out - reach) // stride, -1)
+        else:
+            at = out * stride + reach
+        nearest = at.clamp(0, self._sizes(self._node.inputs[0])[axis] - 1)
+        return nearest, at == nearest
+
+    def _sizes(self, value: ir.Value | None) -> tuple[int, ...]:
+        return tuple(shape_of(value)[2:][: len(self._kernel)])
 
 
 def draw_positions(total: int, wanted: int) -> Tensor:
