@@ -33,7 +33,8 @@ def built(tmp_path_factory):
 
 
 def test_metrics_are_those_of_the_exported_model(built):
-    measured = sqnr(built.run()["y"], built.run(built.folder / "out/quant/model.qdq.onnx")["y"])
+    held_out = (built.run(path)["y"][3::4] for path in (None, built.folder / "out/quant/model.qdq.onnx"))
+    measured = sqnr(*held_out)
     reported = strict_json(built.folder / "out/metrics.json")["outputs"]["y"]["sqnr_db"]
     assert reported == pytest.approx(measured, abs=0.2) and measured > 25
 
@@ -121,7 +122,7 @@ def test_a_build_never_replaces_its_own_input(cnn, listed):
     before = source.read_bytes()
     if not listed:
         (cnn.folder / "out/build_context.json").unlink()
-    with pytest.raises(UserError, match="would also replace it"):
+    with pytest.raises(UserError, match="would also replace it" if listed else "no part of a qforge build"):
         cnn.build(input=source, model_type="QuantONNX")
     assert source.read_bytes() == before
 

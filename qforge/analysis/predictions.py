@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -51,15 +52,15 @@ def float_predictions(
     network: Network, samples: Samples, state_pairs: Mapping[str, str], tensors: Collection[str]
 ) -> Iterator[Sample]:
     """The float model's, which no method changes: from the cache, unless they are large or a CPU tail's."""
-    fresh = predictions(network, QuantPlan(), samples, state_pairs, tensors)
+    fresh = partial(predictions, network, QuantPlan(), samples, state_pairs, tensors)
     values = [network.activations.get(name) for name in tensors]
     if not all(values) or sum(math.prod(shape_of(v)) for v in values) * len(samples) > _CACHED_ELEMENTS:
-        yield from fresh
+        yield from fresh()
         return
     cache = reuse.cache()
     key = cache.key("predictions", NetworkIdentity(network), samples, state_pairs, list(tensors))
     if (entry := cache.load(key)) is None:
-        seen = list(fresh)
+        seen = list(fresh())
         entry = reuse.Entry(arrays={name: np.stack([each[name] for each in seen]) for name in tensors})
         cache.save(key, entry)
     yield from ({name: entry.arrays[name][row, ...] for name in tensors} for row in range(len(samples)))

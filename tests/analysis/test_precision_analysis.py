@@ -32,7 +32,10 @@ def test_per_layer_isolates_an_error_that_end_to_end_carries_on(tmp_path, heard,
         "DType": "FP32", "QDType": "U8", "Cosin": "", "MSE": "",
     }  # fmt: skip
 
-    exact, found = (cnn.run(path)["y"][:4] for path in (None, tmp_path / "out/quant/model.qdq.onnx"))
+    # The first four calibration samples: the fourth file is held out.
+    exact, found = (
+        cnn.run(path)["y"][[0, 1, 2, 4]] for path in (None, tmp_path / "out/quant/model.qdq.onnx")
+    )
     assert float(carried["third"]["Cosin"]) == pytest.approx(cosine(exact, found), abs=2e-4)
     assert float(carried["third"]["MSE"]) == pytest.approx(np.square(exact - found).mean(), rel=0.02)
     assert len(heard.scalars["precision_analysis/EndToEnd_sqnr_db"]) == 4

@@ -103,7 +103,7 @@ def test_only_samples_that_nothing_was_fitted_to_are_scored(tmp_path, monkeypatc
     assert ("too few" in build.metrics["reason"]) == (len(scored) < 8)
 
 
-@pytest.mark.parametrize("target", ["AX650", "ASCEND310B"])
+@pytest.mark.parametrize("target", ["GENERIC", "ASCEND310B"])
 def test_a_layer_that_is_measured_to_ruin_the_model_is_widened(tmp_path, target):
     cnn = small_cnn(tmp_path, outlier=200)
     uniform = cnn.build("uniform", target_hardware=target, quant__protect=False).metrics

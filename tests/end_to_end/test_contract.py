@@ -83,7 +83,7 @@ def test_a_build_writes_the_promised_files_and_nothing_elsewhere(qforge):
 
 def test_the_reported_sqnr_is_what_onnx_runtime_measures(qforge):
     qforge(*TINY, "output_dir=out", "quant=solve", "quant.weight_bits=4", "eval.dataset=samples")
-    samples = [{"image": np.load(path)} for path in Path("samples").iterdir()]
+    samples = [{"image": np.load(f"samples/{number}.npy")} for number in range(3, 16, 4)]  # held out
     exact, quantized = (
         np.array([session.run(sample)["scores"] for sample in samples]).ravel()
         for session in map(ReferenceSession, (Path("model.onnx"), Path("out/quant/model.qdq.onnx")))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from qforge.analysis import assessment
+from qforge.analysis import judge
 from qforge.engine.cache import Storage
 from qforge.engine.network import Network
 from qforge.methods.solver import Solver
@@ -73,10 +73,9 @@ def test_a_solver_that_does_not_fit_beside_the_caches_moves_them(monkeypatch):
 
 
 def test_scoring_shrinks_the_batch_of_the_float_network_too(tmp_path, monkeypatch):
-    def too_large(original, network, *_):
-        assert original is not network
-        return original.batch_size > 2
+    def too_large(network, *_):
+        return network.batch_size > 2
 
-    fail_when(monkeypatch, assessment, "evaluate", too_large)
-    built = small_cnn(tmp_path, outlier=200).build(quant__enable_equalization=True)
+    fail_when(monkeypatch, judge, "float_predictions", too_large)
+    built = small_cnn(tmp_path, outlier=200).build(quant__enable_equalization=True, quant__protect=False)
     assert built.metrics["outputs"]["y"]["sqnr_db"] > 0

@@ -28,5 +28,5 @@ def test_thresholded_measures():
 
 
 def test_a_failed_trial_shows_in_the_table():
-    trials = {"auto-ax650": {"score": 0.995, "wide_macs": 0.25}, "onnxruntime-ax650": {"error": "boom"}}
-    assert "| 0.99 | 0.9950 | 25% |  | failed |" in tables({"minilm": trials})
+    trials = {"default-ax650": {"score": 0.995, "wide_macs": 0.25}, "onnxruntime-ax650": {"error": "boom"}}
+    assert "| 0.99 | 0.9950 |  | failed |" in tables({"minilm": trials})

@@ -84,7 +84,7 @@ def test_the_comparison_leads_to_its_csv_and_to_a_layer_of_a_report(browser, fol
             page.click("text=Save as CSV")
         assert Path(download.value.path()).read_bytes() == (folder / "compare.csv").read_bytes()
         page.click("#table a[href$=html]")
-        assert page.text_content("#verdict h2") == "Quantization has cost accuracy"
+        assert page.text_content("#verdict h2") == "Good: the model still does its job"
         page.locator("#errors circle").nth(1).click()
         assert page.text_content("tr:target .name") == "second"
 

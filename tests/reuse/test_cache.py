@@ -42,14 +42,19 @@ def agrees_with_an_uncached_build(made, **settings):
 
 
 def test_a_warm_build_repeats_no_work_and_gives_the_same_bytes(pictured, monkeypatch, private_cache):
-    stages = [(passes, "_canonical"), (ImageDecoder, "pixels"), (verify, "_compare"), (ranges, "_show")]
-    calls = [spy(monkeypatch, *stage) for stage in (*stages, (predictions, "_npu_results"))]
+    stages = [
+        (passes, "_canonical"),
+        (ImageDecoder, "pixels"),
+        (verify, "_compare"),
+        (ranges.Ranges, "_show"),
+    ]
+    calls = [spy(monkeypatch, *stage) for stage in (*stages, (predictions, "predictions"))]
     pictured.build("uncached", cache__enabled=False, **IMAGES)
-    assert [len(each) for each in calls] == [1, 8, 1, 1, 2]
+    assert [len(each) for each in calls] == [1, 8, 1, 1, 1]
     assert not list(private_cache.iterdir())
     pictured.build("cold", **IMAGES)
     pictured.build("warm", **IMAGES)
-    assert [len(each) for each in calls] == [2, 16, 2, 2, 5]  # the quantized model always runs
+    assert [len(each) for each in calls] == [2, 16, 2, 2, 2]
     uncached, cold, warm = (results(pictured.folder / name) for name in ("uncached", "cold", "warm"))
     assert uncached == cold == warm
 
@@ -66,14 +71,14 @@ def test_large_weights_come_back_from_the_cache(tmp_path):
 
 def test_one_pass_serves_every_calibration_method(cnn, monkeypatch):
     cnn.build(quant__calibration_method="Percentile")
-    shown = spy(monkeypatch, ranges, "_show")
+    shown = spy(monkeypatch, ranges.Ranges, "_show")
     for method in ("MSE", "KL", "MinMax"):
         assert agrees_with_an_uncached_build(cnn, quant__calibration_method=method, quant__per_channel=False)
     assert len(shown) == 3  # the uncached builds'
 
 
 def redraw_an_image(made):
-    Image.new("RGB", (9, 9), "white").save(made.folder / "data/3.jpg")
+    Image.new("RGB", (9, 9), "white").save(made.folder / "data/2.jpg")
 
 
 def double_a_weight(made):
@@ -103,7 +108,7 @@ def test_no_change_is_served_an_old_result(pictured):
 
 
 def test_other_arithmetic_is_observed_again(cnn, monkeypatch):
-    shown = spy(monkeypatch, ranges, "_show")
+    shown = spy(monkeypatch, ranges.Ranges, "_show")
     cnn.build()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     cnn.build()

@@ -8,9 +8,10 @@ from qforge.sweep.objectives import pareto_front, reported, score
 OUTPUTS = {"outputs": {"a": {"sqnr_db": 30, "cosine": 0.9}, "b": {"sqnr_db": 20, "cosine": 0.99}}}
 
 
-def test_accuracy_is_the_users_metric_else_top1_else_the_worst_sqnr():
+def test_accuracy_is_the_users_metric_else_top1_else_the_verdicts_headroom():
     metric = {"metric": {"map": {"float": 0.5, "quantized": 0.4}}}
-    assert score(OUTPUTS, ["accuracy"]) == {"sqnr_db": 20}
+    assert score(OUTPUTS | {"headroom_db": 2}, ["accuracy"]) == {"headroom_db": 2}
+    assert score(OUTPUTS, ["sqnr_db"]) == {"sqnr_db": 20}
     assert score(OUTPUTS | {"top1": 70}, ["accuracy"]) == {"top1": 70}
     assert score(OUTPUTS | {"top1": 70} | metric, ["accuracy"]) == {"metric": 0.4}
     assert score(OUTPUTS, ["cosine"]) == {"cosine": 0.9}

@@ -164,7 +164,8 @@ def masked_logits(graph: ir.Graph) -> set[ir.Value]:
 def may_be_infinite(graph: ir.Graph) -> set[ir.Value]:
     """Where an infinity can stand in a model whose outputs are finite. A product would make it NaN."""
     made = [node.outputs[0] for node in npu_nodes(graph) if node.op_type in MAGNIFIES | {"Div", "Exp"}]
-    reached = _results([*filter(is_float, graph.inputs), *made], _CARRIES_SENTINELS) | infinities(graph)
+    reached = _results([*filter(is_float, graph.inputs), *made], _CARRIES_SENTINELS)
+    reached = (reached - set(graph.outputs)) | infinities(graph)
     return {value for value in reached if not any(node.op_type in PRODUCTS for node in value.consumers())}
 
 

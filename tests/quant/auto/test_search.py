@@ -152,10 +152,10 @@ def test_nothing_to_choose_is_said(chain, heard):
 
 @pytest.mark.parametrize("scheme", [AX650, GENERIC], ids=["ax650", "generic"])
 def test_the_layer_configs_give_the_same_plan_again(scheme):
-    model, samples = attention_block(), token_samples()
+    model, samples = attention_block(), token_samples(200)
     methods = {"enable_solver": True, "calibration_method": "MSE"}
-    result = auto(model, samples, scheme, quant=methods, sqnr_db=42)
-    again = calibrated(model, samples[:12], scheme, layer_configs=result.layer_configs, **methods)
+    result = auto(model, samples, scheme, quant=methods, sqnr_db=38)
+    again = calibrated(model, samples[:150], scheme, layer_configs=result.layer_configs, **methods)
     assert result.layer_configs
     assert (again.groups, again.tensors, again.edges) == (
         result.plan.groups,

@@ -174,7 +174,7 @@ def test_a_residual_stream_with_an_outlier_keeps_its_other_channels(tmp_path, ta
              normed = LayerNormalization(stream, gain)  y = MatMul(normed, w)
         }""",
         u=weights(16, 16) * (np.arange(16) > 0)[:, None], v=weights(16, 16, seed=1),
-        w=weights(16, 16, seed=2),
+        w=np.r_[np.zeros((1, 16)), np.diff(weights(14, 16), axis=0, prepend=0, append=0)],
         gain=np.r_[0.0, np.full(15, 75.0)],
     )  # fmt: skip
     outlier = np.float32(300) * (np.arange(16) == 0)
