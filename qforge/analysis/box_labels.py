@@ -50,8 +50,8 @@ class BoxLabels:
         numbers, limit = options[how], task.layout.classes or np.inf
         if beyond := sorted(label for label in used if numbers[label] >= limit):
             events.warn(
-                f"The model has {limit} classes, so eval.dataset's objects with the label {beyond[0]} "
-                "or more are left out. Labels count from 0."
+                f"The model's last class is {limit - 1}, so eval.dataset's objects with a label from "
+                f"{beyond[0]} on are left out. Labels count from 0."
             )
         if len(beyond) == len(used):
             return None

@@ -131,8 +131,9 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
             ]
             yield f"{title}50-95", f"{both[0]}: a change of {map_change(metrics, key)}"
             yield f"{title}50", both[1]
-    if len(classes := metrics.get("classes", ())) > 1:
-        worst = sorted(classes, key=lambda each: (each["map"] - each["float_map"]) * each["objects"])[:3]
+    classes = metrics.get("classes", ())
+    if len(classes) > 1 and (harmed := [each for each in classes if each["map"] < each["float_map"] - 0.1]):
+        worst = sorted(harmed, key=lambda each: (each["map"] - each["float_map"]) * each["objects"])[:3]
         changes = (f"{each['name']} {each['float_map']:.1f} to {each['map']:.1f}" for each in worst)
         yield "Worst classes", ", ".join(changes)
     for name, values in metrics.get("metric", {}).items():

@@ -40,7 +40,7 @@ class Dense(Task):
     def regions(self, results: Sample) -> np.ndarray:
         """Each pixel's class, or for a mask whether it is set."""
         maps = _channels_first(results[self.reads[0]])
-        return maps > 0.5 if self._is_mask else maps.argmax(1)
+        return maps[:, 0] > 0.5 if self._is_mask else maps.argmax(1)
 
     def compare(self, exact: Sample, found: Sample) -> Tally:
         if not self.has_regions:
@@ -49,9 +49,9 @@ class Dense(Task):
             return Tally(
                 1, max(0.0, 1 - error / (float(a[np.isfinite(a)].var()) or 1)), error / self._peak**2
             )
-        a, b = self.regions(exact), self.regions(found)
-        common = int((a & b).sum() if self._is_mask else (a == b).sum())
-        either = int((a | b).sum()) if self._is_mask else 2 * a.size - common
+        ours, theirs = self.regions(exact), self.regions(found)
+        common = int((ours & theirs).sum() if self._is_mask else (ours == theirs).sum())
+        either = int((ours | theirs).sum()) if self._is_mask else 2 * ours.size - common
         return Tally(either, common, either - common)
 
     def describe(self, tally: Tally) -> str:
@@ -61,8 +61,7 @@ class Dense(Task):
 
     def views(self, exact: Sample, found: Sample) -> list[MapView]:
         if self.has_regions:
-            pairs = zip(self.regions(exact), self.regions(found), strict=True)
-            planes = (each if not self._is_mask else (each[0][0], each[1][0]) for each in pairs)
+            planes = zip(self.regions(exact), self.regions(found), strict=True)
             return [MapView(100 * float(np.mean(a != b)), a != b, regions=a) for a, b in planes]
         a, b = (_channels_first(each[self.reads[0]]).astype(np.float32) for each in (exact, found))
         errors = np.nan_to_num(np.abs(a - b).max(1) / self._peak, nan=0, posinf=1)

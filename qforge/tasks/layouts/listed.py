@@ -51,9 +51,9 @@ def listed_boxes(evidence: Evidence, size: Size) -> Iterator[Layout]:
         tables = [table for result in evidence.results if (table := _side_by_side(result, names)) is not None]
         if len(tables) < len(evidence.results) or len({table.shape[-1] for table in tables}) > 1:
             continue
-        rows = np.concatenate([table.reshape(-1, table.shape[-1]) for table in tables if table.size] or [[]])
-        if rows.ndim != 2 or (spare := rows.shape[1] - 6) < 0:
+        if (spare := tables[0].shape[-1] - 6) < 0 or not any(table.size for table in tables):
             continue
+        rows = np.concatenate([table.reshape(-1, table.shape[-1]) for table in tables])
         outline = masks if masks and masks.width == spare else Keypoints.among(rows[:, 6:])
         for columns in (*(_AFTER_THE_IMAGE if spare == 1 else ()), _USUAL):
             if form := _form_in(rows, columns, size):
