@@ -32,6 +32,7 @@ from qforge.core.graph import (
 )
 from qforge.core.op_traits import ELEMENTWISE, POOLS
 from qforge.engine.ops import kernel_for, why_unsupported
+from qforge.engine.prefetch import one_ahead
 
 Tensors = dict[str, Tensor]
 Result = TypeVar("Result")
@@ -126,12 +127,16 @@ class Network:
         )
 
     def batches(self, samples: Iterable[Sample]) -> Iterator[Tensors]:
+        """On a GPU, images are decoded, resized and cropped while it works on the batch before."""
         remaining = iter(samples)
-        while batch := list(islice(remaining, self.batch_size)):
-            yield {
-                name: torch.from_numpy(np.stack([sample[name] for sample in batch])).to(self.device)
-                for name in batch[0]
-            }
+
+        def stacked() -> Iterator[Sample]:
+            while batch := list(islice(remaining, self.batch_size)):
+                yield {name: np.stack([sample[name] for sample in batch]) for name in batch[0]}
+
+        is_ready = self.device.type == "cpu" or isinstance(samples, list)
+        for batch in stacked() if is_ready else one_ahead(stacked()):
+            yield {name: torch.from_numpy(array).to(self.device) for name, array in batch.items()}
 
     def tracked_batches(self, samples: Samples, title: str) -> Iterator[Tensors]:
         """As `batches`, with a progress bar."""

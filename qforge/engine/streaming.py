@@ -32,7 +32,7 @@ def roll(
         steps: list[list[tuple[Sample, Sample]]] = [[] for _ in sequences]
         for time in range(max(map(len, sequences))):
             running = [number for number, sequence in enumerate(sequences) if time < len(sequence)]
-            [batch] = network.batches(sequences[number][time] | states[number] for number in running)
+            [batch] = network.batches([sequences[number][time] | states[number] for number in running])
             results = {name: y.cpu().numpy() for name, y in network.forward(batch, hooks, keep).items()}
             for row, number in enumerate(running):
                 outputs = {name: rows[row, ...] for name, rows in results.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qforge import reuse
 from qforge.core.errors import CheckFailed, UserError
-from qforge.core.graph import Sample
+from qforge.core.graph import Sample, shape_of
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Hooks, Network
 from qforge.frontend.reference import ReferenceSession
@@ -17,8 +17,14 @@ _TOLERANCE = 1e-3  # relative error: far above FP32 reordering, far below any wr
 _TIED_SHARE = 0.01  # ArgMax and TopK may break ties another way
 
 
-def verify(network: Network, samples: list[Sample]) -> None:
-    """Runs the samples as one batch here and one by one there, so it also shows that batching is sound."""
+def verify(network: Network, samples: list[Sample], memory_budget_gb: float = math.inf) -> None:
+    """Runs the samples as one batch here and one by one there, so it also shows that batching is sound.
+
+    All their tensors are held at once. A network that runs one sample at a time gets only those that fit.
+    """
+    if network.batch_size == 1:
+        each = 4 * sum(math.prod(shape_of(value)) for value in network.activations.values())
+        samples = samples[: int(max(1, min(len(samples), memory_budget_gb * 1e9 / 2 / each)))]
     cache = reuse.cache()
     passed = cache.key("verified", NetworkIdentity(network), samples)
     if not cache.load(passed):

@@ -16,6 +16,7 @@ from qforge.engine.network import Network, Tensors
 from qforge.quant.annotate import Annotation
 from qforge.quant.block_method import BlockMethod, BlockProblem, try_on_block
 from qforge.quant.blocks import Block, find_blocks
+from qforge.quant.budget import MemoryBudget
 from qforge.quant.checkpoint import Checkpoint
 from qforge.quant.crops import WithCrops
 from qforge.quant.layerwise.fit import LayerFitter
@@ -69,7 +70,13 @@ class Reconstruction:
             blocks.pop()
         if not (blocks and (self._layer_methods or self._block_methods)):
             return
-        storage = Storage(network.device, int(settings.memory_budget_gb * 1e9 / 2), work_folder)
+        budget = MemoryBudget(network, settings)
+        if budget.least > settings.memory_budget_gb * 1e9:
+            events.note(
+                f"This model needs about {budget.least / 1e9:.1f} GB, which is over quant.memory_budget_gb, "
+                "even with every cached activation on disk."
+            )
+        storage = Storage(network.device, budget.for_caches, work_folder)
         views = WithCrops(samples, input_specs(network.model), settings.crops, self._seed)
         self._streams = Streams(network, self._annotation.plan, storage, len(views))
         # The solver must not see the samples that judge what is learned: it would look too good on them.

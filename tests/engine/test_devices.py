@@ -13,6 +13,7 @@ import torch
 import qforge
 from qforge.core.errors import UserError
 from qforge.engine.device import open_device, tf32
+from qforge.engine.ops import layers
 from qforge.frontend.reference import ReferenceSession
 from qforge.pipeline import stages
 from qforge.quant.learning import loop
@@ -161,3 +162,13 @@ def test_the_fast_path_is_taken_on_cuda_unless_it_is_turned_off(name, wanted):
     with mock.patch.object(loop, "accelerated", wraps=loop.accelerated) as accelerated:
         plan_for(settings_for("brecq", fast_path=wanted), open_device(name))
     assert accelerated.called == (wanted and name != "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("shapes", [((2, 3, 50), (50, 4)), ((50,), (50,))])
+def test_integer_matrices_are_multiplied_exactly_on_a_device(dtype, shapes, device_branches, device):
+    limits, generator = torch.iinfo(dtype), torch.Generator().manual_seed(0)
+    a, b = (
+        torch.randint(limits.min, limits.max, shape, dtype=dtype, generator=generator) for shape in shapes
+    )
+    assert torch.equal(layers.matmul(None)(a.to(device), b.to(device)).cpu(), a @ b)

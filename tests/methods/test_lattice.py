@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from itertools import product
 
 import numpy as np
@@ -5,6 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from qforge.methods import lattice
 from qforge.methods.lattice import descend, round_with_feedback, slope_of
 
 WIDTHS = [1, 5, 64, 150]
@@ -78,3 +82,72 @@ def test_together_they_come_near_the_best_of_all_vectors():
     assert (least <= second + 1e-9).all()
     assert (second <= first + 1e-9).all()
     assert (second - least).sum() < (nearest - least).sum() / 2
+
+
+@pytest.fixture(params=["llvm", "triton"])
+def kernel(request, monkeypatch):
+    """A panel's kernel and its device. Without a GPU, Triton's runs in its interpreter."""
+    if request.param == "llvm":
+        return lattice.round_on_cpu, torch.device("cpu")
+    triton = pytest.importorskip("triton")
+    from qforge.methods import lattice_triton
+
+    if torch.cuda.is_available():
+        return lattice_triton.round_in_triton, torch.device("cuda:0")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    for module in (lattice_triton, triton.language):  # `jit` reads that variable, and it has run already
+        for name, function in list(vars(module).items()):
+            if isinstance(function, triton.JITFunction):
+                monkeypatch.setattr(module, name, triton.jit(function.fn))
+    return lattice_triton.round_in_triton, torch.device("cpu")
+
+
+@pytest.mark.parametrize(("width", "vectors"), [(1, 1), (9, 19), (70, 3)])
+def test_each_kernel_rounds_as_plain_torch_does(kernel, width, vectors, monkeypatch):
+    round_panel, device = kernel
+    target, hessian, *bounds = (each.float().to(device) for each in problems(width, vectors))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(lattice, "PANEL", 50)
+    results = []
+    for rounder in (round_panel, lattice.round_in_torch):
+        monkeypatch.setattr(lattice, "_rounder", lambda _, rounder=rounder: rounder)
+        steps, residual = round_with_feedback(target, torch.linalg.cholesky(hessian), *bounds)
+        polished, slope = steps.clone(), torch.empty_like(target.mT).contiguous()
+        descend(polished, slope, target, hessian, *bounds)
+        results.append((steps, polished, residual))
+    assert_close(*results, rtol=1e-4, atol=1e-3)
+
+
+def test_the_self_check_passes_a_right_kernel():
+    lattice._check(lattice.round_on_cpu, torch.device("cpu"))
+
+
+def test_the_self_check_catches_a_kernel_without_feedback():
+    def nearest(panel):
+        panel.steps.copy_(panel.target.round().clamp(-7, 7))
+
+    with pytest.raises(ArithmeticError):
+        lattice._check(nearest, torch.device("cpu"))
+
+
+_COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from qforge.methods.lattice_triton import _round_panel as kernel
+
+types = {name: "*fp32" if name.endswith("_ptr") else "i32" for name in kernel.arg_names}
+code = triton.compile(ASTSource(kernel, types), GPUTarget("cuda", 90, 32)).asm
+assert code["cubin"]
+print(code["ptx"])
+"""
+
+
+def test_the_triton_kernel_compiles_for_an_h100_with_its_rounding_intact(tmp_path):
+    """In a process of its own, as the interpreter patches Triton's language."""
+    pytest.importorskip("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", _COMPILE], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert all(word in result.stdout for word in ("div.rn.f32", "0f4B400000", "0fCB400000"))
+    assert "atom." not in result.stdout and ".f64" not in result.stdout

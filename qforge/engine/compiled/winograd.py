@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qforge.core.graph import attribute, shape_of
 from qforge.engine.compiled.kernel import Kernel
@@ -76,9 +77,9 @@ def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     inputs, outputs, total = x.shape[1], grad.shape[1], _tile_count(x.shape[0], *x.shape[2:])
     like = x.new_empty(outputs, 3, 3, inputs).movedim(-1, 1)
     if not _pays(x, like) or 2 * total < max(inputs, outputs):  # 36 sums a filter would outweigh the tiles
-        return torch.ops.aten.convolution_backward(
-            grad, x, like, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
-        )[1]
+        patches = pad(x.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
+        by_tap = grad.movedim(1, -1).reshape(-1, outputs).T @ patches.reshape(-1, 9 * inputs)
+        return by_tap.view(outputs, 3, 3, inputs).movedim(-1, 1)
     x, grad = (each.movedim(1, -1).contiguous() for each in (x, grad))
     piece = _ROWS * math.ceil(min(total, max(_TILES, inputs)) / _ROWS)
     of_x, of_grad = (x.new_empty(36, piece, math.ceil(n / _DEPTH), _DEPTH) for n in (inputs, outputs))

@@ -181,9 +181,9 @@ class _Probing(Hooks):
         name = name_of(node.inputs[index])
         for source in self._sources[node, "input"]:
             effect = self._error(source, name, x, index).mul_(grad)
-            by_sample = (
-                effect[..., None].flatten(1).sum(1) if name in self._network.activations else effect.sum()
-            )
+            # Summed where they lie: flattening would transpose a channels-last tensor.
+            is_batch = name in self._network.activations
+            by_sample = effect[..., None].sum(list(range(is_batch, effect.ndim + 1)))
             self._found.append((source, by_sample.square().sum()))
 
     def _see_weight(self, node: ir.Node, weight: Tensor, grad: Tensor) -> None:

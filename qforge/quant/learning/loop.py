@@ -14,6 +14,7 @@ from qforge.core.plan import QuantPlan
 from qforge.engine.device import tf32
 from qforge.engine.fast_path import accelerated, borrowed_randomness
 from qforge.quant.block_method import BlockMethod, BlockProblem
+from qforge.quant.budget import MemoryBudget
 from qforge.quant.learning.parameters import LearnedLayer
 from qforge.quant.learning.rounding import WeightRounding
 from qforge.quant.learning.stiffness import set_stiffness
@@ -38,6 +39,11 @@ class Learning(BlockMethod):
         )
         if limit := self.settings.finetune.step_positions:
             batch_size = min(batch_size, math.ceil(limit / problem.loss.positions))
+        tensors = [*problem.block.inputs, *problem.block.written]
+        fitting = MemoryBudget(network, self.settings).samples_holding(tensors)
+        if fitting < batch_size and network.device.type == "cpu":
+            batch_size = fitting
+            events.note(f"{problem.name} trains on batches of {fitting}, to fit quant.memory_budget_gb.")
         while True:
             try:
                 with borrowed_randomness():  # a second try draws what the first did
@@ -71,7 +77,35 @@ class Learning(BlockMethod):
                     events.scalar(f"{tag}/{curve}", value, number + 1)
                 if not math.isfinite(loss):
                     break
+                if numbers[0] < steps // 2 <= number + 1 and self._is_in_vain(training.model, problem):
+                    events.note(f"{self.name} {problem.name}: stopped halfway, as it was not gaining.")
+                    break
         return _hardened(training.model, problem.draft())
+
+    @torch.no_grad()
+    def _is_in_vain(self, model: BlockModel, problem: BlockProblem) -> bool:
+        """On the held-out samples, the soft weights' error and the hard ones' end up about midway between.
+
+        That does not hold while a high rate shakes the weights, so a method whose rate decays goes on.
+        """
+        streams, names = problem.streams, problem.loss.outputs
+        if self._rounding.rate_decays or problem.training == streams.samples:
+            return False
+        soft = 0.0
+        with borrowed_randomness(), tf32(False):
+            for rows in streams.batches(problem.block, problem.training):
+                inputs, targets = (
+                    load(problem.before.quantized, problem.block.inputs, rows),
+                    load(problem.targets, names, rows),
+                )
+                soft += problem.loss(model(Batch(inputs, targets, {})), targets).item() * (
+                    rows.stop - rows.start
+                )
+            start, hard = (
+                problem.error(plan, held_out=True)
+                for plan in (streams.plan, _hardened(model, problem.draft()))
+            )
+        return soft * hard > start**2
 
     def prepare(self, problem: BlockProblem, batch_size: int) -> Training:
         network, plan, block = problem.streams.network, problem.streams.plan, problem.block

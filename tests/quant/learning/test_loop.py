@@ -7,7 +7,9 @@ import pytest
 
 import qforge
 from qforge.engine.network import Network
+from qforge.quant.learning.training import Training
 from qforge.quant.quantize import quantize
+from tests.engine import blocks
 from tests.graphs import CPU, GENERIC, calibrated, contents, parse, random_samples, sqnr_db
 from tests.quant.models import assert_sound, every_layer, linear, residual, transformer, two_ways
 
@@ -133,7 +135,7 @@ def test_a_diverged_block_with_two_inputs_is_restored_and_reported(method, rate,
     plan = learned(method, two_ways(), samples, finetune_lr=rate, weight_bits=8, finetune={"holdout": 0.25})
     assert contents(plan) == contents(calibrated(two_ways(), samples, activation_bits=6))
     assert heard.notes
-    assert all(re.match(rf"{method} \w+: rolled back, ", note) for note in heard.notes)
+    assert all(re.match(rf"{method} \w+: (rolled back|stopped halfway), ", note) for note in heard.notes)
     assert heard.warnings == []
 
 
@@ -157,7 +159,7 @@ def test_any_graph_learns_from_few_samples_with_fisher_weights(model, count, hea
     samples = random_samples(model(), count)
     assert_sound(learned("QDrop", model(), samples, 3, finetune={"fisher": True}, finetune_block_size=2))
     assert heard.notes
-    assert all("dB on" in note for note in heard.notes)
+    assert all("dB on" in note or "stopped halfway" in note for note in heard.notes)
 
 
 @pytest.mark.parametrize("fisher", [False, True])
@@ -189,3 +191,12 @@ def test_an_activation_that_qdrop_always_leaves_in_float_teaches_its_grid_nothin
     samples, _ = training_and_new_samples()
     plan = learned("QDrop", residual(), samples, finetune={"drop_probability": 1, "holdout": 0})
     assert plan.groups == calibrated(residual(), samples, **COARSE).groups
+
+
+@pytest.mark.parametrize(("holdout", "steps"), [(0.25, blocks.STEPS // 2), (0, blocks.STEPS)])
+def test_a_block_that_is_losing_on_held_out_samples_stops_halfway(holdout, steps, heard, monkeypatch):
+    taken, step = [], Training.step
+    monkeypatch.setattr(Training, "step", lambda self: (taken.append(self), step(self)))
+    blocks.plan_for(blocks.settings_for("adaround", holdout=holdout, bias_rate=1e4))
+    assert taken.count(taken[0]) == steps
+    assert any("stopped halfway" in note for note in heard.notes) == bool(holdout)

@@ -1,0 +1,20 @@
+"""Lets the host prepare the next batch while a GPU works on this one."""
+
+import contextvars
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made on another thread while the caller has the one before. None may be None."""
+    context = contextvars.copy_context()  # the build's cache and listeners
+    # Two threads that each change the warning filters for a moment could leave the other's in place.
+    with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(context.run, next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(context.run, next, items, None)
+            yield item
