@@ -6,8 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from qforge.config.inputs import input_config
-from qforge.config.schema import BuildConfig
+from qforge.config.inputs import DataSettings, input_config
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, Samples, TensorSpec, input_specs
@@ -44,7 +43,7 @@ class BuildData:
         return self.held_out or self.calibration
 
 
-def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> BuildData:
+def open_data(config: DataSettings, network: Network, *, calibrates: bool) -> BuildData:
     specs, settings = input_specs(network.model), config.quant
     streaming = bool(settings.state_pairs)
     calibration = open_calibration(config, specs) if calibrates or _has_local_data(config, specs) else None
@@ -82,7 +81,7 @@ def open_data(config: BuildConfig, network: Network, *, calibrates: bool) -> Bui
 
 
 def _split(
-    config: BuildConfig, specs: list[TensorSpec], calibration: SampleSet, evaluation: SampleSet | None
+    config: DataSettings, specs: list[TensorSpec], calibration: SampleSet, evaluation: SampleSet | None
 ) -> tuple[SampleSet, SampleSet | None]:
     """What to fit to, and what to judge by. Samples are given up only if there are no others."""
     spare = _apart_from(calibration, open_spare(config, specs, _MOST_SPARE * calibration.members_per_sample))
@@ -120,6 +119,6 @@ def _hold_out(samples: SampleSet, share: float, streaming: bool) -> tuple[Sample
     return samples.subset(places[~held].tolist()), samples.subset(places[held].tolist())
 
 
-def _has_local_data(config: BuildConfig, specs: list[TensorSpec]) -> bool:
+def _has_local_data(config: DataSettings, specs: list[TensorSpec]) -> bool:
     paths = [entry.calibration_dataset for spec in specs if (entry := input_config(config, spec.name))]
     return any(paths) and not any("://" in path for path in paths)

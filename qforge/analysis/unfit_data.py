@@ -9,8 +9,8 @@ from itertools import islice
 import numpy as np
 import torch
 
-from qforge.config.inputs import input_config, input_processor
-from qforge.config.schema import BuildConfig, Layout
+from qforge.config.inputs import DataSettings, input_config, input_processor
+from qforge.config.schema import Layout
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, has_weights, input_specs, name_of
@@ -32,7 +32,7 @@ _USUAL = {
 
 
 def refuse_unfit_data(
-    config: BuildConfig, network: Network, calibration: SampleSet | None, evaluation: SampleSet | None
+    config: DataSettings, network: Network, calibration: SampleSet | None, evaluation: SampleSet | None
 ) -> None:
     if calibration:
         refuse_constant(calibration)
@@ -45,7 +45,7 @@ def refuse_unfit_data(
                 _check_scale(config, network, samples, spec)
 
 
-def _check_scale(config: BuildConfig, network: Network, samples: SampleSet, spec: TensorSpec) -> None:
+def _check_scale(config: DataSettings, network: Network, samples: SampleSet, spec: TensorSpec) -> None:
     values = [sample[spec.name] for sample in islice(samples, _MEASURED_SAMPLES)]
     processor, pixels = input_processor(config, spec.name), np.concatenate(values)
     if not np.isfinite(pixels).all():
@@ -108,7 +108,7 @@ def _response(network: Network, name: str, values: list[np.ndarray]) -> tuple[st
 
 
 def _candidates(
-    config: BuildConfig, network: Network, spec: TensorSpec, pixels: np.ndarray, images: ImageDecoder
+    config: DataSettings, network: Network, spec: TensorSpec, pixels: np.ndarray, images: ImageDecoder
 ) -> list[str]:
     """The likeliest comes first."""
     channels = pixels.shape[-1]
@@ -124,7 +124,7 @@ def _candidates(
     ]
 
 
-def _line(config: BuildConfig, network: Network, spec: TensorSpec, mean: np.ndarray, std: np.ndarray) -> str:
+def _line(config: DataSettings, network: Network, spec: TensorSpec, mean: np.ndarray, std: np.ndarray) -> str:
     means, stds = (f"[{','.join(f'{value:g}' for value in each)}]" for each in (mean, std))
     entry = input_config(config, spec.name)
     if len(network.model.graph.inputs) > 1 and entry and not config.calibration.dataset:

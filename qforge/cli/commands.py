@@ -62,10 +62,16 @@ def run(arguments: list[str]) -> None:
     add("--model", type=Path, required=True, help="An .onnx or .qfx file.")
     add("--input_dir", type=Path, help="Holds a .bin file for each input.")
     add("--output_dir", type=Path, required=True, help="Gets a .bin file for each output.")
-    add("--list", type=Path, metavar="FILE", help="Each line names a subfolder of both folders.")
+    add(
+        "--list",
+        dest="list_file",
+        type=Path,
+        metavar="FILE",
+        help="Each line names a subfolder of both folders.",
+    )
     add("--random_input", **switch, help="Make up the inputs.")
     add("--batch_size", type=_at_least(0), metavar="N", help="The number of samples in each file.")
-    add("--enable_perlayer_output", **switch, help="Also write each layer's output.")
+    add("--enable_perlayer_output", dest="per_layer", **switch, help="Also write each layer's output.")
     add(
         "--mode",
         choices=list(map(str, PrecisionAnalysisMode)),
@@ -85,25 +91,11 @@ def run(arguments: list[str]) -> None:
     if options.input_dir is None and not options.random_input:
         parser.error("Give --input_dir or --random_input")
     with events.listening(Terminal()):
-        config = None if options.config is None else load_with_flags(options.config, {})
+        options.config = None if options.config is None else load_with_flags(options.config, {})
         from qforge.lowering.qdq import compile_qdq
         from qforge.runtime.bin_files import run_files
 
-        run_files(
-            model=options.model,
-            input_dir=options.input_dir,
-            output_dir=options.output_dir,
-            list_file=options.list,
-            random_input=options.random_input,
-            batch_size=options.batch_size,
-            per_layer=options.enable_perlayer_output,
-            mode=PrecisionAnalysisMode(options.mode),
-            group_index=options.group_index,
-            target_hardware=options.target_hardware,
-            config=config,
-            seed=options.seed,
-            compile_qdq=compile_qdq,
-        )
+        run_files(**vars(options), compile_qdq=compile_qdq)
 
 
 def init(arguments: list[str]) -> None:

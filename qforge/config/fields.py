@@ -19,3 +19,9 @@ def setting(
     if type(default).__hash__ is None:
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def changed_fields(section: object) -> dict[str, Any]:
+    """Those of a section's settings that are not at their defaults."""
+    defaults = vars(type(section)())
+    return {name: value for name, value in vars(section).items() if value != defaults[name]}

@@ -1,5 +1,6 @@
 """The settings that qforge accepts but does not act on. Setting one draws a warning with its reason."""
 
+from qforge.config.fields import changed_fields
 from qforge.config.schema import BuildConfig
 from qforge.core import events
 
@@ -22,5 +23,5 @@ def _is_set(section: object, key: str) -> bool:
     name, _, rest = key.partition(".")
     value = getattr(section, name)
     if not rest:
-        return bool(value != getattr(type(section)(), name))
+        return name in changed_fields(section)
     return any(_is_set(entry, rest) for entry in (value if isinstance(value, list) else [value]))

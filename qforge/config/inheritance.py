@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from qforge.config.fields import changed_fields
 from qforge.config.inputs import input_config, input_processor
 from qforge.config.schema import DEFAULT, BuildConfig, InputProcessor
 from qforge.config.tree import to_data
@@ -51,8 +52,7 @@ def inherit_preprocessing(config: BuildConfig, earlier: BuildConfig, source: str
 
 def _filled(new: Any, old: Any, keys: Iterable[str]) -> Any:
     """`new`, with the values of `old` where it has the defaults."""
-    unset = vars(type(new)())
-    return replace(new, **{key: vars(old)[key] for key in keys if vars(new)[key] == unset[key]})
+    return replace(new, **{key: vars(old)[key] for key in keys if key not in changed_fields(new)})
 
 
 def _differences(processor: InputProcessor, other: InputProcessor, keys: Iterable[str]) -> str:

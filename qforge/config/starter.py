@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.files import file_stems, replacing
+from qforge.core.files import file_stems, write_text
+from qforge.core.messages import explaining_os_errors
 
 _CONFIG = """\
 // Fill in the calibration data, then: qforge build --config THIS_FILE
@@ -99,13 +100,10 @@ def write_starter_config(model: Path, destination: Path) -> None:
     if destination.suffix.lower() != ".json":
         raise UserError(f"The starter config is JSON, so {destination} must end in .json.")
     text = _starter_config(model, _read_inputs(model))
-    try:
+    with explaining_os_errors(f"Cannot write {destination}"):
         if destination.exists():
             raise UserError(f"{destination} exists already. Remove it, or choose another name with --output.")
-        with replacing(destination) as partial:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UserError(f"Cannot write {destination}: {error.strerror}.") from None
+        write_text(destination, text)
 
 
 def _starter_config(model: Path, inputs: list[_Input]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from qforge.config.config_file import ConfigFile, value_at
 from qforge.config.conversion import Problem, not_one_of, raise_problems, settings_from
+from qforge.config.fields import changed_fields
 from qforge.config.inert import warn_about_inert_settings
 from qforge.config.inputs import parse_input_shapes
 from qforge.config.paths import resolve_paths
@@ -194,6 +195,5 @@ def _warn_about_repeated_entries(config: BuildConfig) -> None:
 
 def _warn_about_other_targets(config: BuildConfig) -> None:
     for section, families in _TARGET_SECTIONS.items():
-        is_set = getattr(config, section) != getattr(BuildConfig(), section)
-        if is_set and not config.target_hardware.startswith(families):
+        if changed_fields(getattr(config, section)) and not config.target_hardware.startswith(families):
             events.warn(f"{section}.* has no effect, as the target is {config.target_hardware}.")

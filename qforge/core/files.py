@@ -1,6 +1,7 @@
 """Reading files within limits, and writing them whole or not at all, under names that are safe."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qforge.core.errors import UserError
+from qforge.core.messages import explaining_os_errors
 
 _LONGEST_STEM = 200  # file systems allow 255 bytes; leave room for a counter and a suffix
 
@@ -24,6 +26,16 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all. The bytes of a file's name that are no text are written as escapes."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def write_json(data: object, path: Path) -> None:
+    write_text(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -31,11 +43,8 @@ def sha256_of(path: Path) -> str:
 
 def read_limited(path: Path, limit: int, kind: str) -> bytes:
     """The whole file, if it has at most `limit` bytes. `kind` is what messages call it."""
-    try:
-        with path.open("rb") as stream:
-            content = stream.read(limit + 1)
-    except OSError as error:
-        raise UserError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    with explaining_os_errors(f"Cannot read the {kind} {path}"), path.open("rb") as stream:
+        content = stream.read(limit + 1)
     if len(content) > limit:
         raise UserError(f"The {kind} {path} is over {limit >> 20} MiB, the limit.")
     return content

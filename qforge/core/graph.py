@@ -109,17 +109,23 @@ def npu_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if not on_cpu(node)]
 
 
-def npu_outputs(graph: ir.Graph) -> list[ir.Value]:
-    """Where the NPU's part ends: the model's outputs, or the tensors that a CPU tail reads."""
-    read_by_host = [
+def read_by_host(graph: ir.Graph) -> list[ir.Value]:
+    """The tensors and constants that the CPU's part reads and does not compute itself."""
+    read = [
         value
         for node in ir.traversal.RecursiveGraphIterator(graph)  # a Loop's body reads tensors too
         if on_cpu(node) or node.graph is not graph
         for value in node.inputs
         if value is not None and value.graph is graph
     ]
-    return [
-        value
-        for value in dict.fromkeys([*graph.outputs, *read_by_host])
-        if (producer := value.producer()) is not None and not on_cpu(producer)
-    ]
+    return [value for value in dict.fromkeys(read) if not made_on_cpu(value)]
+
+
+def made_on_cpu(value: ir.Value) -> bool:
+    return (producer := value.producer()) is not None and on_cpu(producer)
+
+
+def npu_outputs(graph: ir.Graph) -> list[ir.Value]:
+    """Where the NPU's part ends: the model's outputs, or the tensors that a CPU tail reads."""
+    ends = dict.fromkeys([*graph.outputs, *read_by_host(graph)])
+    return [value for value in ends if value.producer() is not None and not made_on_cpu(value)]

@@ -1,15 +1,21 @@
 """Which of a node's inputs carry data, and who reads its outputs."""
 
+import string
 from typing import Any
 
 import onnx_ir as ir
 
-from qforge.core.graph import constant_of, has_weights, input_at
+from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
 from qforge.core.op_traits import ONLY_FIRST_INPUT_IS_DATA, PRODUCTS
 
 
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and bool(value.name) and value.dtype == ir.DataType.FLOAT
+
+
+def is_any_float(value: ir.Value | None) -> bool:
+    """Of whatever width."""
+    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
 def data_inputs(node: ir.Node) -> dict[int, ir.Value]:
@@ -34,3 +40,16 @@ def constant_at(node: ir.Node, index: int, default: Any = None) -> Any:
     """A constant input as nested lists, or `default` if it is left out or empty."""
     data = constant_of(input_at(node, index))
     return default if data is None or not data.size else data.tolist()
+
+
+def einsum_labels(node: ir.Node) -> tuple[list[str], str]:
+    """The operands' and the result's labels, with a label of its own for each axis under an ellipsis."""
+    equation = attribute(node, "equation").replace(" ", "")
+    given, arrow, wanted = equation.partition("->")
+    terms = given.split(",")
+    hidden = [len(shape_of(x)) - len(t.replace("...", "")) for t, x in zip(terms, node.inputs, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    subscripts = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden, strict=True)]
+    return subscripts, wanted.replace("...", spare)

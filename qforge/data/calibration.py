@@ -4,10 +4,10 @@ import posixpath
 from collections.abc import Sequence
 from functools import cache
 
-from qforge.config.inputs import input_config
-from qforge.config.schema import DEFAULT, BuildConfig, DataFormat, InputQuantConfig
+from qforge.config.inputs import DataSettings, input_config, require_tensors
+from qforge.config.schema import DataFormat, InputQuantConfig
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
 from qforge.data.datasets import open_dataset
 from qforge.data.decoded import DecodedOnce
@@ -18,7 +18,7 @@ from qforge.data.sources import Request, find_members, open_sources, refuse_unus
 from qforge.data.subsets import draw, spread
 
 
-def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet:
+def open_calibration(config: DataSettings, inputs: Sequence[TensorSpec]) -> SampleSet:
     sources, taken = _sources_and_choice(config, inputs)
     samples = _samples_at(taken, sources, config, inputs)
     refuse_unused_bits(samples)
@@ -27,7 +27,7 @@ def open_calibration(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sampl
     return samples
 
 
-def open_spare(config: BuildConfig, inputs: Sequence[TensorSpec], most: int) -> SampleSet | None:
+def open_spare(config: DataSettings, inputs: Sequence[TensorSpec], most: int) -> SampleSet | None:
     """Up to `most` members of the calibration data that `open_calibration` leaves, if it leaves any."""
 
     with events.muted():  # `open_calibration` has said all that there is to say
@@ -41,7 +41,7 @@ def open_spare(config: BuildConfig, inputs: Sequence[TensorSpec], most: int) -> 
     return _samples_at(places, sources, config, inputs) if places else None
 
 
-def gets_images(config: BuildConfig, inputs: Sequence[TensorSpec], name: str) -> bool:
+def gets_images(config: DataSettings, inputs: Sequence[TensorSpec], name: str) -> bool:
     """Whether the input `name` is given image files, by its calibration data or else by `eval.dataset`."""
     entries = {spec.name: input_config(config, spec.name) for spec in inputs}
     places = {
@@ -64,15 +64,17 @@ def gets_images(config: BuildConfig, inputs: Sequence[TensorSpec], name: str) ->
 
 
 def _samples_at(
-    places: list[int], sources: list[Source], config: BuildConfig, inputs: Sequence[TensorSpec]
+    places: list[int], sources: list[Source], config: DataSettings, inputs: Sequence[TensorSpec]
 ) -> SampleSet:
     chosen = [source.at(places) for source in sources]
     return SampleSet(chosen, fed_inputs(config, inputs), streaming=bool(config.quant.state_pairs))
 
 
-def _sources_and_choice(config: BuildConfig, inputs: Sequence[TensorSpec]) -> tuple[list[Source], list[int]]:
+def _sources_and_choice(config: DataSettings, inputs: Sequence[TensorSpec]) -> tuple[list[Source], list[int]]:
     """All of the data, and the places of the members to calibrate on."""
-    _check_tensor_names(config, [spec.name for spec in inputs])
+    require_tensors(
+        "quant.input_configs", config.quant.input_configs, "input", [spec.name for spec in inputs]
+    )
     fed = fed_inputs(config, inputs)
     entries = [_entry(config, spec.name) for spec in fed]
     limits = {size_limit(entry.calibration_size, "calibration_size") for entry in entries}
@@ -112,16 +114,7 @@ def _summary(source: Source, total: int) -> str:
     return f"{count} images in {source.archive.path}, as {order} {scaled}, {images.fit.kind}"
 
 
-def _check_tensor_names(config: BuildConfig, names: list[str]) -> None:
-    for index, entry in enumerate(config.quant.input_configs):
-        if entry.tensor_name not in (DEFAULT, *names):
-            raise UserError(
-                f"quant.input_configs[{index}].tensor_name: the model has no input {entry.tensor_name!r}."
-                + (did_you_mean(entry.tensor_name, names) or f" Its inputs are {names}.")
-            )
-
-
-def _entry(config: BuildConfig, name: str) -> InputQuantConfig:
+def _entry(config: DataSettings, name: str) -> InputQuantConfig:
     entry = input_config(config, name)
     if entry is None or not entry.calibration_dataset:
         raise UserError(

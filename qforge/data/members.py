@@ -4,10 +4,12 @@ import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
-from qforge.config.schema import BuildConfig, DataFormat
+from qforge.config.inputs import TensorSettings
+from qforge.config.schema import DataFormat
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
+from qforge.core.messages import require_known
 from qforge.data.archive import Archive
 from qforge.data.arrays import NUMPY_SUFFIXES, RAW_SUFFIXES
 from qforge.data.companions import SAMPLE_WORDS, find_companions
@@ -109,15 +111,12 @@ def first_folders(members: Sequence[str]) -> list[str]:
     return [name.partition("/")[0] if "/" in name else "" for name in relative_names(members)]
 
 
-def fed_inputs(config: BuildConfig, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def fed_inputs(config: TensorSettings, inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     """The inputs that need data: all but a streaming model's states."""
     names = [spec.name for spec in inputs]
     states = config.quant.state_pairs.values()
     for state in states:
-        if state not in names:
-            raise UserError(
-                f"quant.state_pairs: the model has no input {state!r}.{did_you_mean(state, names)}"
-            )
+        require_known(state, names, "quant.state_pairs: the model has no input")
     fed = [spec for spec in inputs if spec.name not in states]
     if not fed:
         raise UserError("The model has no input that data could feed, other than quant.state_pairs.")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qforge.config.inputs import input_config, input_processor
-from qforge.config.schema import BuildConfig, ColorSpace, InputProcessor, Layout
+from qforge.config.inputs import TensorSettings, input_config, input_processor
+from qforge.config.schema import ColorSpace, InputProcessor, Layout
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
@@ -54,14 +54,14 @@ def per_channel(
     return arrays[0], arrays[1]
 
 
-def image_channels(config: BuildConfig, spec: TensorSpec) -> int | None:
+def image_channels(config: TensorSettings, spec: TensorSpec) -> int | None:
     """None if the input cannot take images."""
     layout = tensor_layout(input_processor(config, spec.name), spec.shape)
     channels = spec.shape[-1 if layout is Layout.NHWC else -3] if len(spec.shape) in (3, 4) else 0
     return channels if channels in MODES else None
 
 
-def image_decoder(config: BuildConfig, spec: TensorSpec) -> DecodedOnce:
+def image_decoder(config: TensorSettings, spec: TensorSpec) -> DecodedOnce:
     processor = input_processor(config, spec.name)
     layout = tensor_layout(processor, spec.shape)
     channels = image_channels(config, spec)
@@ -90,7 +90,7 @@ def image_decoder(config: BuildConfig, spec: TensorSpec) -> DecodedOnce:
 
 
 def _image_normalisation(
-    config: BuildConfig, processor: InputProcessor, channels: int
+    config: TensorSettings, processor: InputProcessor, channels: int
 ) -> tuple[np.ndarray, np.ndarray]:
     name = processor.tensor_name
     entry = input_config(config, name)

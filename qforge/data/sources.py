@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qforge.config.schema import BuildConfig, DataFormat, InputQuantConfig
+from qforge.config.inputs import TensorSettings
+from qforge.config.schema import DataFormat, InputQuantConfig
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
@@ -45,7 +46,7 @@ def stated_format(entry: InputQuantConfig | None) -> DataFormat | None:
     return None if entry is None or entry.calibration_format is DataFormat.Image else entry.calibration_format
 
 
-def find_members(config: BuildConfig, requests: Sequence[Request], splits: Sequence[str]) -> list[Found]:
+def find_members(config: TensorSettings, requests: Sequence[Request], splits: Sequence[str]) -> list[Found]:
     found = {}
     for archive in dict.fromkeys(request.archive for request in requests):
         sharing = [request for request in requests if request.archive is archive]
@@ -67,7 +68,7 @@ def find_members(config: BuildConfig, requests: Sequence[Request], splits: Seque
     return [found[request.spec.name] for request in requests]
 
 
-def open_sources(config: BuildConfig, found: Sequence[Found], *, one_for_all: bool) -> list[Source]:
+def open_sources(config: TensorSettings, found: Sequence[Found], *, one_for_all: bool) -> list[Source]:
     """`one_for_all` lets a lone image or array feed several inputs, as under Pulsar2's DEFAULT."""
     readers: dict[tuple[Archive, tuple[str, ...]], list[Found]] = {}
     for each in found:  # a member that holds several inputs is read once

@@ -7,16 +7,16 @@ import onnx_ir as ir
 
 from qforge.core.editing import Editor, made_by
 from qforge.core.graph import constant_of, name_of, shape_of
-from qforge.core.op_traits import RESHAPES
+from qforge.core.op_traits import ARITHMETIC, CHOOSES, PRODUCTS, RESHAPES, SOFTMAXES
 from qforge.core.rewriting import Replacement, apply_rules, rule
+from qforge.core.walking import reachable
 
 MASK_MAGNITUDE = 1e4
 """Constants at least this large that reach a Softmax are masks. Afterwards, they are exactly this large."""
 
-_MOVES = (*RESHAPES, "Cast", "Concat", "Expand", "Identity", "Slice", "Tile", "Transpose")
-_MASK_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Gather", "Trilu", "Pad")
-_LOGIT_PATH = (*_MOVES, "Add", "Sub", "Mul", "Div", "Where", "Min", "Max", "Clip", "Tanh")
-_SOFTMAXES = ("Softmax", "LogSoftmax")
+_MOVES = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}
+_MASK_PATH = _MOVES | ARITHMETIC | CHOOSES | {"Gather", "Trilu", "Pad"}
+_LOGIT_PATH = _MOVES | ARITHMETIC | CHOOSES | {"Clip", "Tanh"}
 _LONGEST_PATH = 12
 
 
@@ -60,7 +60,7 @@ def mask_constants(softmax: ir.Node) -> tuple[str, ...]:
 
 def is_mask_of(value: ir.Value | None, node: ir.Node) -> bool:
     """Whether this input of the node is a sentinel on its way to a Softmax."""
-    return _is_sentinel(value, node) and any(later.op_type in _SOFTMAXES for later in _downstream(node))
+    return _is_sentinel(value, node) and any(later.op_type in SOFTMAXES for later in _downstream(node))
 
 
 def make_masks_finite(model: ir.Model) -> None:
@@ -111,29 +111,24 @@ def _is_sentinel(value: ir.Value | None, reader: ir.Node) -> bool:
 def _makes_a_bias(product: ir.Node) -> bool:
     """Whether no layer feeds the product, and it is then combined with something else: the logits."""
     sources = (before for step in (product, *_mask_arithmetic(product)) for before in step.predecessors())
-    if any(source.op_type in ("MatMul", "FullyConnected", "Conv") for source in sources):
+    if any(source.op_type in PRODUCTS for source in sources):
         return False
     return any(node.op_type in ("Add", "Sub", "Where", "Min") for node in _downstream(product))
 
 
 def _mask_arithmetic(end: ir.Node) -> list[ir.Node]:
     """The nodes through which a sentinel could reach `end`."""
-    found = [end]
-    for node in found:
-        for value in node.inputs:
-            if (before := made_by(value, *_MASK_PATH)) and before not in found:
-                found.append(before)
-    return found[1:]
+    return reachable([end], lambda node: filter(None, (made_by(x, *_MASK_PATH) for x in node.inputs)))[1:]
 
 
 def _downstream(start: ir.Node) -> list[ir.Node]:
     """The nodes that a sentinel in `start` could reach, up to and including a Softmax."""
-    reached = [start]
-    for node in reached:
-        if node.op_type not in _SOFTMAXES:
-            readers = (reader for reader in node.successors() if reader not in reached)
-            reached += [reader for reader in readers if reader.op_type in (*_MASK_PATH, *_SOFTMAXES)]
-    return reached[1:]
+
+    def readers(node: ir.Node) -> list[ir.Node]:
+        after = () if node.op_type in SOFTMAXES else node.successors()
+        return [reader for reader in after if reader.op_type in _MASK_PATH or reader.op_type in SOFTMAXES]
+
+    return reachable([start], readers)[1:]
 
 
 def _path_from_scores(softmax: ir.Node) -> tuple[ir.Node, ...]:

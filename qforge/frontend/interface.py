@@ -1,14 +1,17 @@
 """The model's ends: the shapes of its inputs, and which tensors are its outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
+from qforge.config.schema import DEFAULT
 from qforge.core.editing import remove_dead_code
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import name_of
 from qforge.core.inference import forget_shapes, is_known
+from qforge.core.messages import require_known
 from qforge.core.origins import original_names
+from qforge.core.walking import reachable
 
 
 def fix_input_shapes(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -44,7 +47,22 @@ def fix_input_shapes(graph: ir.Graph, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 
 def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    return {name_of(value): value for node in graph for value in node.outputs}
+    return {name_of(value): value for node in graph for value in node.outputs if value.name}
+
+
+def nodes_between(graph: ir.Graph, starts: Sequence[str], ends: Sequence[str], where: str) -> list[ir.Node]:
+    """The part that a config names by its tensors. No name, or DEFAULT, means the model's own end."""
+    tensors = {name_of(value): value for value in graph.inputs} | tensors_by_name(graph)
+    for name in (*starts, *ends):
+        require_known(name, {DEFAULT, *tensors}, f"{where}: frontend/optimized.onnx has no tensor")
+
+    def named(names: Sequence[str], default: Iterable[ir.Value]) -> Iterable[ir.Value]:
+        return default if not names or DEFAULT in names else map(tensors.__getitem__, names)
+
+    first = [node for value in named(starts, graph.inputs) for node in value.consumers()]
+    last = filter(None, (value.producer() for value in named(ends, graph.outputs)))
+    between = {*reachable(first, ir.Node.successors)} & {*reachable(last, ir.Node.predecessors)}
+    return [node for node in graph if node in between]
 
 
 def cut_at(graph: ir.Graph, output_names: Sequence[str]) -> None:

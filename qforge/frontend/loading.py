@@ -11,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from qforge.core.errors import UserError
+from qforge.core.messages import explaining_os_errors
 from qforge.frontend.storage import map_file
 
 _LARGEST_PROTOBUF = 2**31 - 1
@@ -119,10 +120,8 @@ def _external_data(
     shape = tensor.shape.numpy()
     if math.prod(shape) == 0:
         return np.empty(shape, tensor.dtype.numpy())
-    try:
+    with explaining_os_errors(f"Cannot read the weights in {path}"):
         raw = mapped(path)[start : start + tensor.nbytes]
-    except OSError as error:
-        raise UserError(f"Cannot read the weights in {path}: {error.strerror}.") from error
     if tensor.dtype.bitwidth < 8:
         return ir.PackedTensor(raw, tensor.dtype, shape=shape).numpy()
     return raw.view(tensor.dtype.numpy()).reshape(shape)

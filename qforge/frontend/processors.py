@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from qforge.core.editing import made_by, new_constant, remove_dead_code
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import input_at, name_of, shape_of
 from qforge.core.inference import is_static, schema_of
+from qforge.core.messages import require_known
 from qforge.core.naming import Namespace, all_values
 from qforge.core.op_traits import RESHAPES
 from qforge.core.origins import describe, original_names, record_origins
@@ -26,12 +28,8 @@ def replace_constants(graph: ir.Graph, processors: Sequence[ConstProcessor]) -> 
     for processor in processors:
         literals = [node.outputs[0] for node in graph if node.op_type == "Constant"]
         known = {name_of(value): value for value in [*graph.initializers.values(), *literals, *graph.inputs]}
-        old = known.get(processor.name)
-        if old is None:
-            raise UserError(
-                f"const_processors: the model has no constant {processor.name!r}."
-                + did_you_mean(processor.name, known)
-            )
+        require_known(processor.name, known, "const_processors: the model has no constant")
+        old = known[processor.name]
         tensor = ir.convenience.get_const_tensor(old)
         if tensor is not None:
             data = _new_data(processor, tensor.dtype.numpy(), tuple(tensor.shape.numpy()))
@@ -125,11 +123,9 @@ def patch_nodes(model: ir.Model, processors: Sequence[OpProcessor], field: str) 
 
 
 def _nodes_called(graph: ir.Graph, name: str, field: str) -> list[ir.Node]:
-    nodes = [node for node in graph if name == node.name or name in original_names(node)]
-    if not nodes:
-        known = [alias for node in graph for alias in (name_of(node), *original_names(node))]
-        raise UserError(f"{field}: the graph has no node {name!r}." + did_you_mean(name, known))
-    return nodes
+    aliases = {node: (name_of(node), *original_names(node)) for node in graph}
+    require_known(name, list(chain(*aliases.values())), f"{field}: the graph has no node")
+    return [node for node in graph if name in aliases[node]]
 
 
 def _schema(node: ir.Node, opset: int) -> OpSchema | None:

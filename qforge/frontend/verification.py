@@ -10,6 +10,7 @@ from qforge.core.graph import DQ, SENTINEL, Q, Sample, attribute, constant_of, i
 from qforge.core.inference import is_known, schema_of, subgraphs_of, values_read
 from qforge.core.naming import all_values
 from qforge.core.op_traits import DISCONTINUOUS, NORMS, PRODUCTS, RANDOM
+from qforge.core.operands import is_any_float
 from qforge.core.origins import describe, original_names
 from qforge.frontend.interface import tensors_by_name
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
@@ -94,9 +95,11 @@ def _comparable_tensors(graph: ir.Graph) -> list[str]:
     ends = list(graph.outputs)
     for node in graph:
         read = values_read(node)
-        decides = node.op_type in DISCONTINUOUS or (node.op_type == "Cast" and not _is_float(node.outputs[0]))
+        decides = node.op_type in DISCONTINUOUS or (
+            node.op_type == "Cast" and not is_any_float(node.outputs[0])
+        )
         if (
-            (decides and any(_is_float(value) and value.producer() for value in read))
+            (decides and any(is_any_float(value) and value.producer() for value in read))
             or node.op_type in RANDOM
             or subgraphs_of(node)
             or any(value.producer() in unstable for value in read)
@@ -104,10 +107,6 @@ def _comparable_tensors(graph: ir.Graph) -> list[str]:
             unstable.add(node)
             ends += read
     return [name_of(v) for v in dict.fromkeys(ends) if v.producer() and v.producer() not in unstable]
-
-
-def _is_float(value: ir.Value) -> bool:
-    return value.dtype is not None and value.dtype.is_floating_point()
 
 
 def _random_sample(model: ir.Model, seed: int) -> Sample:

@@ -1,20 +1,20 @@
 """The back end's one entry: from a quantized model to a checked .qfx, its profile and its figures."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from qforge.config.inputs import input_processor
-from qforge.config.schema import BuildConfig, ModelType
+from qforge.config.inputs import TensorSettings, input_processor
+from qforge.config.schema import CompilerConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, input_specs, on_cpu
+from qforge.core.messages import blaming
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.data.sample_dir import open_sample_dir
@@ -38,6 +38,12 @@ Reshaped = Callable[[InputShapes], tuple[ir.Model, QuantPlan]]
 """Gives the same quantized model at other input shapes."""
 
 
+class BackEndSettings(TensorSettings, Protocol):
+    compiler: CompilerConfig
+    model_type: ModelType
+    output_name: str
+
+
 @dataclass(frozen=True)
 class Compiled:
     executable: Executable
@@ -52,7 +58,7 @@ class Compiled:
         return self.executable.groups[0].program
 
 
-def check_compiler_settings(config: BuildConfig, model: ir.Model) -> None:
+def check_compiler_settings(config: BackEndSettings, model: ir.Model) -> None:
     """Raises or warns about all in `compiler.*` that can be judged before quantizing."""
     compiler = config.compiler
     read_settings(compiler, model)
@@ -71,7 +77,7 @@ def check_compiler_settings(config: BuildConfig, model: ir.Model) -> None:
         events.warn(sentence)
 
 
-def _extra_shapes(config: BuildConfig, model: ir.Model) -> list[InputShapes]:
+def _extra_shapes(config: BackEndSettings, model: ir.Model) -> list[InputShapes]:
     """The shapes of groups 1, 2 and so on. An input that lists none keeps its main shape."""
     listed = {}
     for spec in input_specs(model):
@@ -87,7 +93,7 @@ def _extra_shapes(config: BuildConfig, model: ir.Model) -> list[InputShapes]:
     return [dict(zip(listed, shapes, strict=True)) for shapes in zip(*listed.values(), strict=True)]
 
 
-def _require_source_model(config: BuildConfig, setting: str) -> None:
+def _require_source_model(config: BackEndSettings, setting: str) -> None:
     if config.model_type not in (ModelType.ONNX, ModelType.QuantONNX):
         raise UserError(f"{setting} needs the ONNX model itself: a saved build has its shapes built in.")
 
@@ -96,7 +102,7 @@ def compile_model(
     model: ir.Model,
     plan: QuantPlan,
     reshaped: Reshaped,
-    config: BuildConfig,
+    config: BackEndSettings,
     hardware: Hardware,
     samples: Sequence[Sample],
     folder: Path,
@@ -109,7 +115,7 @@ def compile_model(
     settings = read_settings(config.compiler, model)
     groups = [_group(lower(model, plan, config), lower_at, hardware, settings)]
     for shapes in _extra_shapes(config, model):
-        with _blaming(f"src_extra_shapes { {name: list(shape) for name, shape in shapes.items()} }"):
+        with blaming(f"src_extra_shapes { {name: list(shape) for name, shape in shapes.items()} }"):
             groups.append(_group(lower_at(shapes), lower_at, hardware, settings))
     compressed = any(each.enable_data_soft_compression for each in settings.all)
     executable = Executable(hardware.name, groups, compressed)
@@ -159,7 +165,7 @@ def _group(
 
 def _batched_as_written(program: Program, batch: int, lower_at: Callable[[InputShapes], Program]) -> Program:
     """The model's own graph, with longer first axes and no repairs."""
-    with _blaming(f"compiler.disable_ir_fix leaves the model as it is, and at batch {batch}"):
+    with blaming(f"compiler.disable_ir_fix leaves the model as it is, and at batch {batch}"):
         wider = lower_at({port.spec.name: with_batch(port.spec, batch).shape for port in program.inputs})
         for one, many in zip(program.outputs, wider.outputs, strict=True):
             if many.spec != with_batch(one.spec, batch):
@@ -170,18 +176,10 @@ def _batched_as_written(program: Program, batch: int, lower_at: Callable[[InputS
     return wider
 
 
-@contextmanager
-def _blaming(setting: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{setting}: {error}") from error
-
-
 def _check(executable: Executable, samples: Sequence[Sample], settings: Settings) -> None:
     if folder := settings.main.input_sample_dir:
         ports = executable.groups[0].program.inputs
-        with _blaming("compiler.input_sample_dir"):
+        with blaming("compiler.input_sample_dir"):
             given = open_sample_dir(folder, [port.outer for port in ports])
         samples = [{port.spec.name: port.process(given[port.spec.name]) for port in ports}]
     compared = 0

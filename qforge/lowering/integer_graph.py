@@ -1,24 +1,24 @@
 """Applying the rules node by node, then writing the expressions out as a program."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from qforge.config.inputs import input_processor, output_processor
-from qforge.config.schema import BuildConfig
+from qforge.config.inputs import TensorSettings, input_processor, output_processor
+from qforge.core.editing import is_read
 from qforge.core.errors import UserError
-from qforge.core.graph import TensorSpec, constant_of, name_of, npu_nodes, on_cpu, shape_of
+from qforge.core.graph import TensorSpec, constant_of, made_on_cpu, name_of, npu_nodes, shape_of
 from qforge.core.plan import Grid, QuantPlan
 from qforge.lowering.fixed_point import Result, in_half, on_grid, real, reshaped
 from qforge.lowering.host import host_inputs, host_model, host_output_spec
-from qforge.lowering.primitives import Value, constant, emit
+from qforge.lowering.primitives import Value, constant, emit, upstream
 from qforge.lowering.processors import input_chain, output_chain
 from qforge.lowering.rules import RULES, Site, why_unsupported
 from qforge.runtime.program import HostPart, Op, Port, Program
 
 
-def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -> Program:
+def lower(model: ir.Model, plan: QuantPlan, config: TensorSettings | None = None) -> Program:
     """The integer graph. With a config, its input and output processors are compiled in."""
     graph = model.graph
     nodes = npu_nodes(graph)
@@ -30,11 +30,11 @@ def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -
     feeds = {value: lowering.add_input(value) for value in graph.inputs}
     for node in nodes:
         lowering.add_node(node)
-    from_host = [value for value in graph.outputs if (producer := value.producer()) and on_cpu(producer)]
+    from_host = list(filter(made_on_cpu, graph.outputs))
     to_host = host_inputs(graph) if from_host else []
     results = {v: real(lowering.read(v, None)) for v in (*graph.outputs, *to_host) if v not in from_host}
 
-    values = sorted({*feeds.values(), *_upstream(results.values())}, key=lambda value: value.serial)
+    values = upstream([*feeds.values(), *results.values()])
     names = lowering.name(values)
 
     def input_port(value: ir.Value) -> Port:
@@ -54,7 +54,7 @@ def lower(model: ir.Model, plan: QuantPlan, config: BuildConfig | None = None) -
     host = None
     if from_host:
         sources = {name_of(value): names[results[value]] for value in to_host}
-        host = HostPart(host_model(model, to_host, from_host), sources)
+        host = HostPart(host_model(model), sources)
     return Program(
         inputs=[input_port(value) for value in graph.inputs],
         outputs=[output_port(value) for value in graph.outputs],
@@ -97,7 +97,7 @@ class _Lowering:
         results = RULES[node.op_type].lower(Site(node, self.plan, self.read, self.unrounded))
         results = results if isinstance(results, Sequence) else [results]
         for tensor, result in zip(node.outputs, results, strict=False):
-            if tensor.uses() or tensor.is_graph_output():
+            if is_read(tensor):
                 self._store(tensor, reshaped(result, shape_of(tensor)), name_of(node))
 
     def unrounded(self, tensor: ir.Value) -> Result:
@@ -133,18 +133,6 @@ class _Lowering:
         if stored in self.onnx_names:  # the node changes nothing, but its output has a name of its own
             stored = emit("view", [stored], stored.shape, stored.dtype, stored.grid)
         self.onnx_names[stored] = name_of(tensor)
-        self.nodes |= dict.fromkeys(_upstream([stored], stop=self.nodes), node)
+        self.nodes |= dict.fromkeys(upstream([stored], stop=self.nodes), node)
         self._unrounded[tensor] = stored if grid or isinstance(result, Value) else result
         self._forms[tensor, None] = stored
-
-
-def _upstream(ends: Iterable[Value], stop: Container[Value] = ()) -> set[Value]:
-    """`ends` and all that they are computed from."""
-    found: set[Value] = set()
-    pending = list(ends)
-    while pending:
-        value = pending.pop()
-        if value not in found and value not in stop:
-            found.add(value)
-            pending += value.inputs
-    return found

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from qforge.config.schema import Graph, MatchMode, Node
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import attribute
+from qforge.core.walking import reachable
 
 _MOST_NODES = 64
 
@@ -61,10 +62,7 @@ def _links(nodes: Sequence[Node]) -> list[tuple[int, int]]:
 
 def _connected_order(count: int, links: list[tuple[int, int]], where: str) -> list[int]:
     """Each node after the first is linked to an earlier one."""
-    order = [0]
-    for place in order:
-        neighbours = (a + b - place for a, b in links if place in (a, b))
-        order += [each for each in dict.fromkeys(neighbours) if each not in order]
+    order = reachable([0], lambda place: (a + b - place for a, b in links if place in (a, b)))
     if len(order) < count:
         loose = min(set(range(count)) - set(order))
         raise UserError(f"{where}: nodes[{loose}] shares no input or output with the rest of the pattern.")

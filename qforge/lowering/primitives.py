@@ -6,7 +6,7 @@ run at once by the simulator's own kernel, which is also how tables and quantize
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qforge.core.plan import Grid
+from qforge.core.walking import reachable
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Tensor
 
@@ -114,6 +115,12 @@ def emit(
     if len(known) < len(inputs):
         return value
     return constant(execute(kind, value.tensor, known, attributes), grid=grid)
+
+
+def upstream(ends: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+    """`ends` and all that they are computed from, short of `stop`, in order of execution."""
+    found = reachable(ends, lambda value: () if value in stop else value.inputs)
+    return sorted((value for value in found if value not in stop), key=lambda value: value.serial)
 
 
 def integer_type(peak: ArrayLike) -> np.dtype:

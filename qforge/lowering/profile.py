@@ -5,7 +5,7 @@ import json
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from qforge.core.files import replacing, spreadsheet_text
+from qforge.core.files import replacing, spreadsheet_text, write_text
 from qforge.lowering.cost import macs_of
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.timeline import Timeline
@@ -40,8 +40,7 @@ def write_profile(variant: Variant, hardware: Hardware, folder: Path) -> None:
         sums[node].update({"instructions": 1, **counts, instruction.unit: round((end - start) * 1e9)})
         spans[node] += [start, end]
 
-    with replacing(folder / "trace.json") as partial:
-        partial.write_text(json.dumps({"traceEvents": trace}), encoding="utf-8")
+    write_text(folder / "trace.json", json.dumps({"traceEvents": trace}))
     counted = ("instructions", "macs", "ddr_bytes")
     with (
         replacing(folder / "op_profile.csv") as partial,

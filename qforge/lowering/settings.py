@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from qforge.config.schema import DEFAULT, CheckMode, CompilerConfig, ScheduleStrategy
+from qforge.config.fields import changed_fields
+from qforge.config.schema import CheckMode, CompilerConfig, ScheduleStrategy
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import name_of, npu_nodes
+from qforge.frontend.interface import nodes_between, tensors_by_name
 from qforge.lowering.patterns import find_matches
 from qforge.lowering.schedule.directives import Bundle, Directives, Section
 
@@ -37,7 +39,9 @@ def read_settings(compiler: CompilerConfig, model: ir.Model) -> Settings:
     sections: dict[str, Section] = {}
     for index, entry in enumerate(compiler.sub_configs):
         where, own = f"compiler.sub_configs[{index}]", _inheriting(entry, compiler)
-        nodes = _nodes_between(graph, entry, where)
+        starts, ends = entry.start_tensor_names, entry.end_tensor_names
+        if not (nodes := nodes_between(graph, starts, ends, where)):
+            raise UserError(f"{where}: no node lies between {starts} and {ends}.")
         for name in map(name_of, nodes):
             if name in sections:
                 raise UserError(
@@ -70,12 +74,12 @@ def idle_settings(compiler: CompilerConfig) -> Iterable[str]:
         "input_sample_dir": (any(levels), "compiler.check is set"),
         "disable_ir_fix": (batch_limit(compiler) > 1, "a batch size above 1 is compiled"),
     }
-    for key in _changed(compiler):
+    for key in changed_fields(compiler):
         if key in needs and not needs[key][0]:
             yield f"compiler.{key} has no effect on our own program unless {needs[key][1]}."
     whole_model = ("static_batch_sizes", "max_dynamic_batch_size", "disable_ir_fix", "npu_perf")
     for index, entry in enumerate(compiler.sub_configs):
-        for key in _changed(entry):
+        for key in changed_fields(entry):
             if key in (*whole_model, "input_sample_dir", "emit_c", "sub_configs"):
                 yield f"compiler.sub_configs[{index}].{key} has no effect here: set it for the whole model."
 
@@ -89,16 +93,9 @@ def is_checked(compiler: CompilerConfig, tensor: str, is_output: bool) -> bool:
     return wanted and not any(re.fullmatch(pattern, tensor) for pattern in compiler.check_tensor_black_list)
 
 
-def _changed(entry: CompilerConfig) -> list[str]:
-    default = CompilerConfig()
-    return [
-        field.name for field in fields(entry) if getattr(entry, field.name) != getattr(default, field.name)
-    ]
-
-
 def _inheriting(entry: CompilerConfig, main: CompilerConfig) -> CompilerConfig:
     """A field at its default counts as unset, as in the proto that the config comes from."""
-    return replace(main, **{key: getattr(entry, key) for key in (*_changed(entry), *_NOT_INHERITED)})
+    return replace(main, **changed_fields(entry) | {key: getattr(entry, key) for key in _NOT_INHERITED})
 
 
 def _section(number: int, compiler: CompilerConfig) -> Section:
@@ -110,43 +107,8 @@ def _section(number: int, compiler: CompilerConfig) -> Section:
     return Section(number, fusions, compiler.ddr_bw_limit * 1e9, compiler.enable_data_soft_compression)
 
 
-def _tensors(graph: ir.Graph) -> dict[str, ir.Value]:
-    computed = (value for node in graph for value in node.outputs if value.name)
-    return {name_of(value): value for value in (*graph.inputs, *computed)}
-
-
-def _nodes_between(graph: ir.Graph, entry: CompilerConfig, where: str) -> list[ir.Node]:
-    tensors = _tensors(graph)
-    for name in (*entry.start_tensor_names, *entry.end_tensor_names):
-        if name != DEFAULT and name not in tensors:
-            raise UserError(
-                f"{where}: frontend/optimized.onnx has no tensor {name!r}.{did_you_mean(name, tensors)}"
-            )
-
-    def named(names: list[str], default: Iterable[ir.Value]) -> set[ir.Value | None]:
-        return set(default) if not names or DEFAULT in names else {tensors[name] for name in names}
-
-    after, before = (
-        named(entry.start_tensor_names, graph.inputs),
-        named(entry.end_tensor_names, graph.outputs),
-    )
-    for node in graph:
-        if not after.isdisjoint(node.inputs):
-            after.update(node.outputs)
-    nodes = []
-    for node in reversed(graph):
-        if not before.isdisjoint(node.outputs):
-            before.update(node.inputs)
-            nodes += [node] * (not after.isdisjoint(node.inputs))
-    if not nodes:
-        raise UserError(
-            f"{where}: no node lies between {entry.start_tensor_names} and {entry.end_tensor_names}."
-        )
-    return nodes[::-1]
-
-
 def _require_black_list_to_match(graph: ir.Graph, entry: CompilerConfig, where: str) -> None:
-    names = _tensors(graph)
+    names = [*map(name_of, graph.inputs), *tensors_by_name(graph)]
     for pattern in entry.check_tensor_black_list:
         try:
             matched = any(re.fullmatch(pattern, name) for name in names)

@@ -19,7 +19,7 @@ from qforge.config.schema import (
 )
 from qforge.core import events
 from qforge.core.graph import TensorSpec
-from qforge.core.op_traits import ARITHMETIC, MOVES_DATA
+from qforge.core.op_traits import ARITHMETIC, SHARES_GRID
 from qforge.data.calibration import gets_images
 from qforge.models.metadata import Stated, read_metadata
 
@@ -81,7 +81,7 @@ def _scales_its_input(graph: onnx.GraphProto, name: str) -> bool:
         if pixels.intersection(node.input):
             if node.op_type in ARITHMETIC:
                 return True
-            if node.op_type in MOVES_DATA or node.op_type in ("Cast", "Resize", "Pad"):
+            if node.op_type in SHARES_GRID | {"Cast"}:
                 pixels.update(node.output)
     return False
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from qforge.core.build_files import CONTEXT_FILE
 from qforge.core.errors import UserError
-from qforge.core.files import sha256_of
+from qforge.core.files import sha256_of, write_json
 
 _HASHES = "file_hashes"
 # A copy of a folder dates each file this soon after the one before it. An edit comes later.
@@ -34,8 +34,7 @@ def record_hashes(stage: Path) -> None:
     context = read_context(stage / CONTEXT_FILE)
     hashes = {name: sha256_of(stage / name) for name in context["files"]}
     context[_HASHES] = hashes | {CONTEXT_FILE: _hash_of_context(context)}
-    text = json.dumps(context, indent=2, ensure_ascii=False) + "\n"
-    (stage / CONTEXT_FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
+    write_json(context, stage / CONTEXT_FILE)
 
 
 def altered(folder: Path, context: dict[str, Any], names: Iterable[str]) -> list[str]:

@@ -22,10 +22,9 @@ from qforge.core.build_files import (
 )
 from qforge.core.errors import UserError
 from qforge.core.locking import locked
+from qforge.core.messages import explaining_os_errors
 from qforge.pipeline.manifest import files_in, read_context, record_hashes, refuse_losing_files
 from qforge.reuse import discard_checkpoints
-
-__all__ = ["files_in", "staging"]
 
 _REPLACED_CONTEXT = ".replaced"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -45,7 +44,7 @@ def staging(folder: Path, planned: Iterable[str] = ()) -> Iterator[Path]:
     """
     stage = folder / STAGING_FOLDER
     with locked(folder, "build"), ExitStack() as cleanup:
-        try:
+        with explaining_os_errors(f"output_dir: cannot write to {folder}"):
             cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
             _move_in(folder)  # these two deal with what a killed build left
             shutil.rmtree(stage, ignore_errors=True)
@@ -54,8 +53,6 @@ def staging(folder: Path, planned: Iterable[str] = ()) -> Iterator[Path]:
                     raise UserError(f"output_dir: the file {path} is in the way of a folder of that name.")
             refuse_losing_files(folder, planned)
             stage.mkdir()
-        except OSError as error:
-            raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from error
         try:
             yield stage
             _publish(stage, folder)

@@ -15,6 +15,7 @@ from qforge.config import BuildConfig, validate
 from qforge.core import events
 from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
 from qforge.core.errors import CheckFailed, explaining_lack_of_memory
+from qforge.core.files import write_json
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
@@ -24,7 +25,8 @@ from qforge.frontend import save_model
 from qforge.lowering.compiler import compile_model
 from qforge.models import resolve_model
 from qforge.pipeline.loading import at_shapes
-from qforge.pipeline.output_folder import files_in, staging
+from qforge.pipeline.manifest import files_in
+from qforge.pipeline.output_folder import staging
 from qforge.pipeline.planned_files import planned_files
 from qforge.pipeline.preflight import prepare
 from qforge.pipeline.protecting import account, widths_are_the_users
@@ -33,7 +35,7 @@ from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sourc
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import expendable, write_findings
 from qforge.report.page import Build, write_report
-from qforge.report.records import Stopwatch, build_context, write_json
+from qforge.report.records import Stopwatch, build_context
 from qforge.report.tensorboard import TensorBoardSink
 from qforge.reuse import reusing
 from qforge.targets.generic.c import write_c_if_asked
@@ -58,7 +60,7 @@ def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildRes
         folder = Path(config.output_dir)
         with (
             staging(folder, planned_files(config)) as stage,
-            reusing(config, folder / CHECKPOINT_FOLDER),
+            reusing(folder / CHECKPOINT_FOLDER, config.cache, config.plugins, config.resume),
             closing(TensorBoardSink(folder / "tensorboard")) as curves,
             events.listening(curves),
             tf32(False),

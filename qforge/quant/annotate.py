@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError
 from qforge.core.graph import has_weights, name_of, npu_nodes, on_cpu, shape_of
+from qforge.core.messages import require_known
 from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS, SHARES_GRID
 from qforge.core.operands import data_inputs, is_float, sole_reader
 from qforge.core.plan import Edge, Grid, IntType, QuantPlan
 from qforge.core.scheme import Scheme
+from qforge.core.walking import leaders
 from qforge.quant.precision import FP32, Precision, choose_precision
 
 
@@ -79,24 +81,15 @@ def _fused_tensors(precision: dict[ir.Node, Precision]) -> set[ir.Value]:
 
 
 def _sharing_classes(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Value]]:
-    """Union-find, so that cycles of sharing are harmless and the order of the rules does not matter."""
+    """Cycles of sharing are harmless, and the order of the rules does not matter."""
     nodes = npu_nodes(graph)
     tensors = [v for v in (*graph.inputs, *(out for node in nodes for out in node.outputs)) if is_float(v)]
-    parent = {value: value for value in tensors}
-
-    def root(value: ir.Value) -> ir.Value:
-        while parent[value] is not value:
-            parent[value] = value = parent[parent[value]]
-        return value
-
     links = [[*data_inputs(node).values(), *node.outputs] for node in nodes if _shares(node)]
-    for link in (*links, *state_links(graph, state_pairs)):
-        members = [value for value in link if value in parent]
-        for member in members[1:]:
-            parent[root(member)] = root(members[0])
-    classes = defaultdict(list)
+    links += state_links(graph, state_pairs)
+    floats, classes = set(tensors), defaultdict(list)
+    leader_of = leaders(tensors, ([value for value in link if value in floats] for link in links))
     for value in tensors:
-        classes[root(value)].append(value)
+        classes[leader_of[value]].append(value)
     return list(classes.values())
 
 
@@ -105,10 +98,7 @@ def state_links(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Va
     outputs, inputs = ({name_of(value): value for value in side} for side in (graph.outputs, graph.inputs))
     for output, fed in state_pairs.items():
         for name, side, known in ((output, "output", outputs), (fed, "input", inputs)):
-            if name not in known:
-                raise UserError(
-                    f"quant.state_pairs: the model has no {side} {name!r}.{did_you_mean(name, known)}"
-                )
+            require_known(name, known, f"quant.state_pairs: the model has no {side}")
         if shape_of(outputs[output]) != shape_of(inputs[fed]):
             raise UserError(
                 f"quant.state_pairs: {output!r} has shape {list(shape_of(outputs[output]))},"

@@ -1,20 +1,23 @@
 """Which number types each node is asked to use: the defaults, protection, then `layer_configs`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from qforge.config.schema import DEFAULT, DataType, LayerConfig, QuantConfig
+from qforge.config.schema import DataType, LayerConfig, QuantConfig
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError
 from qforge.core.graph import has_weights, npu_nodes, npu_outputs
+from qforge.core.messages import require_known
 from qforge.core.op_traits import NORMS, SHARES_GRID
 from qforge.core.operands import data_inputs, multiplies_activations, sole_reader
 from qforge.core.plan import IntType
 from qforge.core.scheme import Scheme
 from qforge.frontend import original_names, original_op_types
 from qforge.frontend.attention import Attention, find_attention
+from qforge.frontend.interface import nodes_between
+from qforge.quant.protection.meanings import makers
 from qforge.quant.protection.structure import Need, structural_needs
 
 FP32 = IntType(32, signed=True)
@@ -106,23 +109,13 @@ def _protect(need: Need, chosen: dict[ir.Node, Precision], signed: set[ir.Node],
             _widen(precision, widest)
 
 
-def _last_to_compute(value: ir.Value) -> set[ir.Node]:
-    """The nodes whose results reach the tensor by being moved at most. It takes its type from them."""
-    found, frontier = set(), [value]
-    while frontier:
-        if (node := frontier.pop().producer()) and node not in found:
-            found.add(node)
-            frontier += data_inputs(node).values() if node.op_type in SHARES_GRID else ()
-    return {node for node in found if node.op_type not in SHARES_GRID}
-
-
 def _widen_ends(
     graph: ir.Graph, chosen: dict[ir.Node, Precision], settings: QuantConfig, scheme: Scheme
 ) -> None:
     layers = [node for node in chosen if has_weights(node)]
     bits = settings.end_layer_bits
     for output in npu_outputs(graph):
-        for node in _last_to_compute(output):
+        for node in makers([output]):  # it takes its type from them
             _widen(chosen[node], bits)
     for node in layers[:1] + layers[-1:]:
         _widen(chosen[node], bits)
@@ -171,9 +164,8 @@ def _priority(entry: LayerConfig) -> int:
 def _select(graph: ir.Graph, nodes: list[ir.Node], entry: LayerConfig, where: str) -> list[ir.Node]:
     def matching(wanted: list[str], labels: Callable[[ir.Node], list[str]], what: str) -> list[ir.Node]:
         known = {label for node in graph for label in labels(node)}
-        for label in wanted:
-            if label and label not in known:
-                raise UserError(f"{where}: the model has no {what} {label!r}.{did_you_mean(label, known)}")
+        for label in filter(None, wanted):
+            require_known(label, known, f"{where}: the model has no {what}")
         return [node for node in nodes if not set(wanted).isdisjoint(labels(node))]
 
     if _priority(entry) == 2:
@@ -187,39 +179,13 @@ def _select(graph: ir.Graph, nodes: list[ir.Node], entry: LayerConfig, where: st
             lambda node: [node.op_type, *(old for old in original_op_types(node) if old not in present)],
             "op of type",
         )
-    after = _reach(_tensors(graph, entry.start_tensor_names, graph.inputs, where), downstream=True)
-    before = _reach(_tensors(graph, entry.end_tensor_names, graph.outputs, where), downstream=False)
-    between = [node for node in nodes if node in after and node in before]
+    named = set(nodes_between(graph, entry.start_tensor_names, entry.end_tensor_names, where))
+    between = [node for node in nodes if node in named]
     if not between:
         raise UserError(
             f"{where}: no layer lies between {entry.start_tensor_names} and {entry.end_tensor_names}."
         )
     return between
-
-
-def _tensors(graph: ir.Graph, names: list[str], default: Iterable[ir.Value], where: str) -> list[ir.Value]:
-    if not names or DEFAULT in names:
-        return list(default)
-    known = {
-        str(value.name): value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))
-    }
-    for name in names:
-        if name not in known:
-            raise UserError(
-                f"{where}: frontend/optimized.onnx has no tensor {name!r}.{did_you_mean(name, known)}"
-            )
-    return [known[name] for name in names]
-
-
-def _reach(frontier: list[ir.Value], *, downstream: bool) -> set[ir.Node]:
-    reached: set[ir.Node] = set()
-    while frontier:
-        value = frontier.pop()
-        for node in value.consumers() if downstream else [value.producer()]:
-            if node is not None and node not in reached:
-                reached.add(node)
-                frontier.extend(filter(None, node.outputs if downstream else node.inputs))
-    return reached
 
 
 def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, scheme: Scheme) -> None:

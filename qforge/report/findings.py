@@ -14,12 +14,12 @@ from qforge.config.schema import BuildConfig, ModelType
 from qforge.core import events
 from qforge.core.build_files import DUMP_FILE
 from qforge.core.errors import UserError
+from qforge.core.files import write_json
 from qforge.frontend import save_model
 from qforge.quant.auto.costs import wide_macs
 from qforge.quant.auto.search import Outcome
 from qforge.quant.sizes import weight_sizes
 from qforge.report.layer_tables import write_node_types, write_precision_analysis
-from qforge.report.records import write_json
 
 
 def write_findings(

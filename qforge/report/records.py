@@ -1,7 +1,6 @@
 """`build_context.json`: what a later reader needs to trust or repeat a build."""
 
 import hashlib
-import json
 import platform
 import time
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import onnx_ir as ir
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
+from qforge.core.files import sha256_of
 from qforge.core.graph import name_of
 
 _PACKAGES = ("qforge", "torch", "numpy", "onnx", "onnx-ir", "onnxruntime", "hydra-core")
@@ -46,12 +46,6 @@ def build_context(
     }
 
 
-def write_json(data: dict[str, Any], path: Path) -> None:
-    path.write_text(
-        json.dumps(data, indent=2, ensure_ascii=False) + "\n", encoding="utf-8", errors="backslashreplace"
-    )
-
-
 def _version(package: str) -> str:
     try:
         return version(package)
@@ -66,5 +60,4 @@ def _fingerprint(path: Path) -> str:
             (str(file.relative_to(path)), file.stat().st_size) for file in path.rglob("*") if file.is_file()
         )
         return "listing-sha256:" + hashlib.sha256(repr(listing).encode()).hexdigest()
-    with path.open("rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+    return f"sha256:{sha256_of(path)}"

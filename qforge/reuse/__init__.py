@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from qforge.config.schema import BuildConfig
+from qforge.config.schema import CacheConfig
 from qforge.core import events
 from qforge.core.files import cache_folder
 from qforge.reuse.store import Cache, Entry, FolderStore, Store
@@ -32,17 +32,19 @@ def discard_checkpoints(folder: Path) -> None:
 
 
 @contextmanager
-def reusing(config: BuildConfig, checkpoint_folder: Path) -> Iterator[None]:
-    if not config.resume:
+def reusing(
+    checkpoint_folder: Path, settings: CacheConfig, plugins: list[str], resume: bool
+) -> Iterator[None]:
+    if not resume:
         discard_checkpoints(checkpoint_folder)
     shared = None
-    if config.cache.enabled:
-        shared = Cache(cache_folder() / "results", int(config.cache.size_gb * 1e9), config.plugins)
-    token = _stores.set((shared or _NOTHING, FolderStore(checkpoint_folder, config.plugins)))
+    if settings.enabled:
+        shared = Cache(cache_folder() / "results", int(settings.size_gb * 1e9), plugins)
+    token = _stores.set((shared or _NOTHING, FolderStore(checkpoint_folder, plugins)))
     try:
         yield
     except KeyboardInterrupt:
-        if config.resume and checkpoint_folder.exists():
+        if resume and checkpoint_folder.exists():
             events.note("The finished blocks are kept: the same command goes on from them.")
         raise
     finally:

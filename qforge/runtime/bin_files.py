@@ -7,7 +7,8 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
+from qforge.config.inputs import TensorSettings
+from qforge.config.schema import PrecisionAnalysisMode
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.files import file_stems, read_limited, replacing, text_of
@@ -31,7 +32,7 @@ def run_files(
     mode: str = PrecisionAnalysisMode.Reference,
     group_index: int = 0,
     target_hardware: str | None = None,
-    config: BuildConfig | None = None,
+    config: TensorSettings | None = None,
     seed: int = 0,
     compile_qdq: CompileQdq | None = None,
 ) -> None:

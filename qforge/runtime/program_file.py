@@ -14,6 +14,7 @@ import safetensors.numpy
 
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.files import replacing
+from qforge.core.messages import explaining_os_errors
 from qforge.runtime.decoding import decode
 from qforge.runtime.encoding import encode
 from qforge.runtime.executable import Executable
@@ -46,10 +47,8 @@ def load_executable(source: Path | str | bytes) -> Executable:
     """Reads a file, or the bytes of one."""
     if isinstance(source, bytes):
         return _parse(source, _UNNAMED)
-    try:
+    with explaining_os_errors(f"Cannot read the model {source}"):
         content = Path(source).read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read the model {source}: {error.strerror}.") from None
     return _parse(content, str(source))
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge.config.inputs import parse_input_shapes
-from qforge.config.schema import BuildConfig, PrecisionAnalysisMode
+from qforge.config.inputs import TensorSettings, parse_input_shapes
+from qforge.config.schema import PrecisionAnalysisMode
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.graph import Sample, TensorSpec, input_specs, name_of, shape_of
+from qforge.core.graph import DQ, Q, Sample, TensorSpec, input_specs, name_of, shape_of
 from qforge.frontend.interface import fix_input_shapes
 from qforge.frontend.loading import read_model
 from qforge.frontend.reference import RUNTIME_ERRORS, ReferenceSession
@@ -38,7 +38,7 @@ def open_model(
     per_layer: bool,
     mode: str,
     group: int,
-    config: BuildConfig | None,
+    config: TensorSettings | None,
     compile_qdq: CompileQdq | None,
 ) -> Runner:
     if _is_program(path):
@@ -54,7 +54,7 @@ def open_model(
         events.warn("The config's processors are not applied: only a compiled model has processors.")
     _fix_shapes(model.graph, parse_input_shapes(config.input_shapes) if config else {})
     if mode == PrecisionAnalysisMode.NPUBackend:
-        if all(node.op_type != "DequantizeLinear" for node in model.graph):
+        if all(node.op_type != DQ for node in model.graph):
             events.warn(f"--mode NPUBackend has no effect: {path} is a float model.")
         elif compile_qdq is None:
             raise UserError(f"--mode NPUBackend needs {path} compiled. Run the build's compiled.qfx instead.")
@@ -135,6 +135,6 @@ def _layer_outputs(graph: ir.Graph) -> list[str]:
         name_of(value)
         for value in computed
         if (producer := value.producer())
-        and producer.op_type != "QuantizeLinear"
-        and {reader.op_type for reader in value.consumers()} != {"QuantizeLinear"}
+        and producer.op_type != Q
+        and {reader.op_type for reader in value.consumers()} != {Q}
     ]

@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from qforge.core.files import replacing
-from qforge.core.graph import Sample, input_specs, on_cpu
+from qforge.core.files import write_text
+from qforge.core.graph import Sample, input_specs, made_on_cpu
+from qforge.core.messages import abridged
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.export.plain import make_plain
 from qforge.frontend import save_model
-from qforge.lowering.host import host_inputs, host_model
-from qforge.targets.limits import abridged
+from qforge.lowering.host import host_model
 
 CPU_PART_FILE = "cpu_part.onnx"
 
@@ -33,8 +33,7 @@ def made_up_sample(model: ir.Model, plan: QuantPlan) -> Sample:
 
 def write_cpu_part(model: ir.Model, folder: Path) -> list[NextStep]:
     """The nodes that the chip leaves to the CPU, if there are any, as a float model of their own."""
-    outputs = [value for value in model.graph.outputs if (node := value.producer()) and on_cpu(node)]
-    return save_cpu_part(host_model(model, host_inputs(model.graph), outputs), folder) if outputs else []
+    return save_cpu_part(host_model(model), folder) if any(map(made_on_cpu, model.graph.outputs)) else []
 
 
 def save_cpu_part(serialized: bytes, folder: Path) -> list[NextStep]:
@@ -55,11 +54,6 @@ def save_cpu_part(serialized: bytes, folder: Path) -> list[NextStep]:
 def write_script(path: Path, command: Sequence[str], checks: Sequence[str] = ()) -> str:
     """A script that runs `command` in its own folder. Returns the same as a line to type."""
     lines = ["#!/bin/sh", 'cd "$(dirname "$0")" || exit', *checks, f'exec {shlex.join(command)} "$@"', ""]
-    write_text(path, "\n".join(lines), mode=0o755)
+    write_text(path, "\n".join(lines))
+    path.chmod(0o755)
     return f"(cd {path.parent.name} && {shlex.join(command)})"
-
-
-def write_text(path: Path, text: str, mode: int = 0o644) -> None:
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="\n")
-        partial.chmod(mode)

@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from qforge.core.graph import name_of, npu_nodes, shape_of
 from qforge.core.limits import Limit
-
-_MOST_NAMES_SHOWN = 5
+from qforge.core.messages import abridged
 
 
 def longest_axis(length: int) -> Limit:
@@ -22,11 +21,6 @@ def offenders(graph: ir.Graph, limits: Iterable[Limit]) -> dict[Limit, list[ir.N
     """For each limit that the NPU's part breaks, the nodes that break it."""
     nodes = npu_nodes(graph)
     return {limit: found for limit in limits if (found := list(filter(limit.broken_by, nodes)))}
-
-
-def abridged(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES_SHOWN
-    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
 def describe(nodes: Sequence[ir.Node]) -> str:

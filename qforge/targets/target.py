@@ -13,6 +13,7 @@ from qforge.core.limits import Limit
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
+from qforge.core.walking import behind_layers
 from qforge.lowering.hardware import NOMINAL, Hardware
 from qforge.targets.limits import describe, offenders
 from qforge.targets.rewrites import rewrite
@@ -76,15 +77,7 @@ class Target:
 
     def _move_tails_to_cpu(self, graph: ir.Graph) -> None:
         """A tail comes after a layer with weights and leads to none: the real work stays on the NPU."""
-        after_weights, before_weights = set(), set()
-        for node in graph:
-            if any(has_weights(before) or before in after_weights for before in node.predecessors()):
-                after_weights.add(node)
-        for node in reversed(npu_nodes(graph)):
-            if has_weights(node) or any(after in before_weights for after in node.successors()):
-                before_weights.add(node)
-        failures = self._failures(graph)
-        movable = after_weights - before_weights
+        failures, movable = self._failures(graph), set(behind_layers(graph, has_weights))
         if tails := [node for node in failures if node in movable]:
             move_to_cpu(graph, tails)
             reasons = "; ".join(dict.fromkeys(failures[node] for node in tails))

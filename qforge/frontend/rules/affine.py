@@ -8,20 +8,12 @@ import onnx_ir as ir
 from qforge.core.editing import Editor, is_read, made_only_for_reader
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
-from qforge.core.op_traits import ARITHMETIC, CONVOLUTIONS, LAYERS
+from qforge.core.op_traits import ARITHMETIC, CONVOLUTIONS, LAYERS, NORMS, ROW_NORMS
 from qforge.core.origins import describe
 from qforge.core.rewriting import Replacement, rule
 from qforge.frontend.attention import is_mask_of
 
-_CHANNEL_AXIS = {
-    "Conv": 1,
-    "ConvTranspose": 1,
-    "InstanceNormalization": 1,
-    "GroupNormalization": 1,
-    "FullyConnected": -1,
-    "LayerNormalization": -1,
-    "RMSNormalization": -1,
-}
+_CHANNEL_AXIS = dict.fromkeys(LAYERS | NORMS, 1) | dict.fromkeys(ROW_NORMS | {"FullyConnected"}, -1)
 _ONE, _ZERO = np.ones((), np.float32), np.zeros((), np.float32)
 
 
@@ -108,7 +100,7 @@ def fold_into_layer_before(node: ir.Node, edit: Editor) -> Replacement:
     if vectors is None or weights is None or biases is None:
         return None
     scale, shift = vectors
-    if layer.op_type.endswith("Normalization") and weights.shape != scale.shape:
+    if layer.op_type in NORMS and weights.shape != scale.shape:
         return None
     if layer.op_type == "RMSNormalization" and step.shifts:
         return None

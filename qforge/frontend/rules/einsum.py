@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from qforge.core.editing import Editor, integers
-from qforge.core.graph import attribute, shape_of
+from qforge.core.editing import Editor, integers, operand
+from qforge.core.graph import shape_of
+from qforge.core.operands import einsum_labels
 from qforge.core.rewriting import Replacement, rule
-
-_BROADCAST_LABELS = "9876543210"  # stand for the axes of an ellipsis, aligned at the right
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class _Term:
 @rule("Einsum")
 def expand_einsum(node: ir.Node, edit: Editor) -> Replacement:
     """All but diagonals (a label twice in one operand) and sums over an axis that is broadcast."""
-    terms, result = _parse(node)
+    subscripts, wanted = einsum_labels(node)
+    terms, result = [_Term(operand(node, at), list(text)) for at, text in enumerate(subscripts)], list(wanted)
     summed = {
         (label, term.sizes([label])[0]) for term in terms for label in term.labels if label not in result
     }
@@ -40,19 +40,6 @@ def expand_einsum(node: ir.Node, edit: Editor) -> Replacement:
         product = _sum_unless(product, needed + factor.labels, edit)
         product = _contract(product, _sum_unless(factor, needed + product.labels, edit), needed, edit)
     return _sum_unless(product, result, edit).arranged(result, edit)
-
-
-def _parse(node: ir.Node) -> tuple[list[_Term], list[str]]:
-    operands, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
-    terms = []
-    for text, value in zip(operands.split(","), node.inputs, strict=True):
-        assert value is not None
-        hidden = len(shape_of(value)) - len(text.replace("...", ""))
-        terms.append(_Term(value, list(text.replace("...", _BROADCAST_LABELS[-hidden:] if hidden else ""))))
-    if not arrow:
-        result = "..." + "".join(sorted(c for c in operands if c.isalpha() and operands.count(c) == 1))
-    broadcast = "".join(label for label in _BROADCAST_LABELS if any(label in term.labels for term in terms))
-    return terms, list(result.replace("...", broadcast))
 
 
 def _sum_unless(term: _Term, needed: list[str], edit: Editor) -> _Term:

@@ -1,11 +1,11 @@
 """Products of two activations."""
 
 import math
-import string
 from collections import Counter
 
 import numpy as np
 
+from qforge.core.operands import einsum_labels
 from qforge.lowering.fixed_point import Accumulator, Result, Term, on_grid, peak_of, real, reshaped
 from qforge.lowering.ops.reductions import total_of
 from qforge.lowering.primitives import (
@@ -47,7 +47,7 @@ def _product(a: Value, b: Value) -> Result:
 def einsum(site: Site) -> Result:
     """Each pair of operands is laid out as a batched matrix product."""
     operands = site.inputs()
-    subscripts, wanted = _parse(site.attribute("equation"), [operand.rank for operand in operands])
+    subscripts, wanted = einsum_labels(site.node)
     sizes: dict[str, int] = {}
     for operand, labels in zip(operands, subscripts, strict=True):
         sizes |= {
@@ -84,15 +84,3 @@ def einsum(site: Site) -> Result:
         labels = batch + rows + columns
         result = reshaped(result, tuple(sizes[label] for label in labels))
     return arranged(on_grid(result, site.grid), labels, wanted)
-
-
-def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The operands' and the result's labels, with a label of its own for each axis under an ellipsis."""
-    given, arrow, wanted = equation.replace(" ", "").partition("->")
-    terms = given.split(",")
-    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
-    if not arrow:
-        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    subscripts = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden, strict=True)]
-    return subscripts, wanted.replace("...", spare)

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from qforge.core.graph import shape_of
+from qforge.core.op_traits import RESHAPES
 from qforge.lowering.fixed_point import Result, on_common_grid, on_grid
 from qforge.lowering.primitives import (
     Value,
@@ -23,7 +24,7 @@ from qforge.lowering.primitives import (
 from qforge.lowering.rules import Method, Site, rule
 
 
-@rule("Identity Reshape Flatten Squeeze Unsqueeze", Method.MOVEMENT)
+@rule(" ".join(RESHAPES), Method.MOVEMENT)
 def same_elements(site: Site) -> Result:
     return site[0]
 

@@ -6,6 +6,7 @@ from qforge.config.schema import ColorSpace, DataType, InputProcessor, Layout
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
+from qforge.core.messages import blaming
 from qforge.data.preprocessing import changes_values, per_channel, tensor_layout
 from qforge.lowering.processors.color import Shape, bayer_source, unconverted_color, yuv_source
 from qforge.runtime.processors import Cast, Chain, Dequantize, Normalize, Pad, Step, Transpose, Trim
@@ -26,13 +27,11 @@ _PERM_TO = {Layout.NCHW: [0, 3, 1, 2], Layout.NHWC: [0, 2, 3, 1]}
 def input_chain(processor: InputProcessor, spec: TensorSpec) -> Chain:
     layout = tensor_layout(processor, spec.shape)
     where = f"The input processor of {spec.name!r}"
-    try:
+    with blaming(where):
         pixels = _uncut_shape(processor, spec.shape)
         dtype = _source_dtype(processor, spec)
         shape, source_steps = _source(processor, pixels, layout)
         steps = [*source_steps, *_cuts(processor, dtype), *_dequantization(processor, dtype)]
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from error
     steps += _normalisation(processor, spec, layout)
     computed = any(isinstance(step, Dequantize | Normalize) for step in steps) or processor.src_format.is_yuv
     if (np.float32 if computed else dtype) != spec.dtype:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from qforge.config.schema import ScheduleStrategy
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.messages import abridged
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.schedule.directives import Directives
 from qforge.lowering.schedule.emitter import Emitter
@@ -14,8 +15,6 @@ from qforge.lowering.schedule.placement import aligned, place_in_arena, place_on
 from qforge.lowering.schedule.tiling import MOST_TILES, Buffering, Tiler, Tiling
 from qforge.runtime.instructions import Memory, Region, Schedule
 from qforge.runtime.program import Program
-
-_NAMED_NODES = 5
 
 
 def schedule(program: Program, hardware: Hardware, directives: Directives | None = None) -> Schedule:
@@ -141,10 +140,8 @@ def _place_constants(flow: Dataflow) -> tuple[dict[str, int], int]:
 
 def _warn_of_fallbacks(flow: Dataflow, tilings: list[Tiling], hardware: Hardware) -> None:
     in_place = (flow.node_of(tiling.group) for tiling in tilings if tiling.buffering is Buffering.IN_PLACE)
-    if nodes := list(dict.fromkeys(in_place)):
-        named = ", ".join(map(repr, nodes[:_NAMED_NODES]))
-        named += f" and {len(nodes) - _NAMED_NODES} more" * (len(nodes) > _NAMED_NODES)
+    if nodes := list(map(repr, dict.fromkeys(in_place))):
         events.warn(
-            f"No tile of {named} fits the on-chip memory of {hardware.name}. Our program works in DDR "
-            "there instead; a vendor's compiler may refuse the model."
+            f"No tile of {abridged(nodes)} fits the on-chip memory of {hardware.name}. Our program works in "
+            "DDR there instead; a vendor's compiler may refuse the model."
         )

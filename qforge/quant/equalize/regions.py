@@ -15,7 +15,7 @@ from qforge.core.graph import (
     on_cpu,
     shape_of,
 )
-from qforge.core.op_traits import COMMUTES_WITH_SCALING, ELEMENTWISE, LINEAR, RESHAPES, SUMS
+from qforge.core.op_traits import COMMUTES_WITH_SCALING, ELEMENTWISE, LINEAR, RESHAPES, ROW_NORMS, SUMS
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ def _written_axis(node: ir.Node) -> int | None:
     rank = len(shape_of(node.outputs[0]))
     if has_weights(node):
         return channel_axis(node) % rank
-    if node.op_type in ("LayerNormalization", "RMSNormalization"):
+    if node.op_type in ROW_NORMS:
         per_channel = shape_of(node.outputs[0])[-1:]
         if all(
             v is None or (v.const_value is not None and shape_of(v) == per_channel) for v in node.inputs[1:]

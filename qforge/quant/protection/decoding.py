@@ -9,22 +9,19 @@ from qforge.core.editing import operand
 from qforge.core.graph import constant_of, has_weights, npu_nodes, on_cpu, shape_of
 from qforge.core.op_traits import ACTIVATIONS, ARITHMETIC, BOUNDED, CLAMPS, PRODUCTS
 from qforge.core.operands import data_inputs, is_float
+from qforge.core.walking import behind_layers, reachable
 from qforge.quant.protection.meanings import makers
 
 
 def tail(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
     """The NPU's nodes that come after a layer and lead to none, nor to the next step's state."""
-    nodes = npu_nodes(graph)
-    after, before = set(), set()
-    for node in nodes:
-        if any(_is_layer(earlier) or earlier in after for earlier in node.predecessors()):
-            after.add(node)
-    for node in reversed(nodes):
-        feeds_state = any(value.name in state_outputs for value in node.outputs)
-        fused = node.op_type in CLAMPS and any(map(_is_layer, node.predecessors()))
-        if _is_layer(node) or fused or feeds_state or not before.isdisjoint(node.successors()):
-            before.add(node)
-    return [node for node in nodes if node in after and node not in before]
+    kept = [
+        node
+        for node in npu_nodes(graph)
+        if any(value.name in state_outputs for value in node.outputs)
+        or (node.op_type in CLAMPS and any(map(_is_layer, node.predecessors())))  # it is fused with it
+    ]
+    return behind_layers(graph, _is_layer, kept)
 
 
 def float_decoding(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
@@ -42,11 +39,8 @@ def wide_decoding(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[
 
 def _connected(nodes: list[ir.Node], seeds: list[ir.Node]) -> list[ir.Node]:
     """Those of `nodes` that are joined to a seed through others of them, in either direction."""
-    among, found = set(nodes), set()
-    while seeds:
-        if (node := seeds.pop()) in among and node not in found:
-            found.add(node)
-            seeds += [*node.predecessors(), *node.successors()]
+    among = set(nodes)
+    found = set(reachable(seeds, lambda node: among & {*node.predecessors(), *node.successors()}))
     return [node for node in nodes if node in found]
 
 

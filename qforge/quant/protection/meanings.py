@@ -21,24 +21,24 @@ from qforge.core.op_traits import (
     SOFTMAXES,
     SUMS,
 )
-from qforge.core.operands import data_inputs, is_float
+from qforge.core.operands import data_inputs, is_any_float, is_float
+from qforge.core.walking import reachable
 from qforge.frontend.attention import mask_constants
 
 _KEEPS_WHOLE = MOVES_DATA | SUMS | CHOOSES | CLAMPS | {"Mul", "Mod", "Abs", "Neg", "Cast"}
 _CARRIES_SENTINELS = MOVES_DATA | ARITHMETIC | CHOOSES | {"Neg", "Pad", "Cast"}
+_KEEPS_SMALL = ELEMENTWISE | SHARES_GRID | {"ReduceSum", "ReduceMean", "ReduceL2", "ReduceSumSquare"}
 _TINY = 1e-3
 _COORDINATE_INPUT = {"GridSample": 1, "RoiAlign": 1, "Sin": 0, "Cos": 0}
 
 
 def origins(values: Iterable[ir.Value], through: Collection[str]) -> set[ir.Value]:
     """`values`, and the float tensors that they are computed from by ops of the types in `through`."""
-    found, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            if (node := value.producer()) and node.op_type in through:
-                pending += data_inputs(node).values()
-    return found
+
+    def operands(value: ir.Value) -> Iterable[ir.Value]:
+        return data_inputs(node).values() if (node := value.producer()) and node.op_type in through else ()
+
+    return set(reachable(values, operands))
 
 
 def makers(values: Iterable[ir.Value]) -> list[ir.Node]:
@@ -49,13 +49,12 @@ def makers(values: Iterable[ir.Value]) -> list[ir.Node]:
 
 def _results(values: Iterable[ir.Value], through: Collection[str]) -> set[ir.Value]:
     """`values`, and the float tensors that ops of the types in `through` compute from them."""
-    found, pending = set(), list(values)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            readers = [node for node in value.consumers() if node.op_type in through]
-            pending += [output for node in readers for output in node.outputs if is_float(output)]
-    return found
+
+    def results(value: ir.Value) -> Iterable[ir.Value]:
+        readers = [node for node in value.consumers() if node.op_type in through]
+        return [output for node in readers for output in node.outputs if is_float(output)]
+
+    return set(reachable(values, results))
 
 
 def whole_numbers(graph: ir.Graph) -> set[ir.Value]:
@@ -68,7 +67,7 @@ def whole_numbers(graph: ir.Graph) -> set[ir.Value]:
 
     for node in npu_nodes(graph):
         operands = [value for value in node.inputs if value is not None and is_float(value)]
-        if node.op_type in ROUNDS or (node.op_type == "Cast" and not _is_real(node.inputs[0])):
+        if node.op_type in ROUNDS or (node.op_type == "Cast" and not is_any_float(node.inputs[0])):
             whole.update(filter(is_float, node.outputs))
         elif node.op_type in _KEEPS_WHOLE and not whole.isdisjoint(operands) and all(map(is_whole, operands)):
             whole.update(filter(is_float, (*operands, *node.outputs)))
@@ -107,15 +106,12 @@ def coordinates(graph: ir.Graph) -> set[ir.Value]:
 
 def magnifying(graph: ir.Graph) -> set[ir.Node]:
     """The nodes on the way to a divisor or a Log, where the smallest values matter as much as the largest."""
-    pending = [node for node in npu_nodes(graph) if _magnified_inputs(node)]
-    found = set(pending)
-    while pending:
-        node = pending.pop()
-        for value in _magnified_inputs(node) or data_inputs(node).values():
-            if (before := value.producer()) and before not in found and _keeps_small_values(before):
-                found.add(before)
-                pending.append(before)
-    return found
+
+    def sources(node: ir.Node) -> list[ir.Node]:
+        read = _magnified_inputs(node) or data_inputs(node).values()
+        return [before for value in read if (before := value.producer()) and _keeps_small_values(before)]
+
+    return set(reachable(filter(_magnified_inputs, npu_nodes(graph)), sources))
 
 
 def guarded_divisions(graph: ir.Graph) -> list[ir.Node]:
@@ -180,16 +176,7 @@ def _keeps_small_values(node: ir.Node) -> bool:
     """A layer does if nothing cancels in it, as in a mel filter bank."""
     if has_weights(node):
         return bool(np.all(np.asarray(constant_of(node.inputs[1])) >= 0))
-    return node.op_type in ELEMENTWISE | SHARES_GRID | {
-        "ReduceSum",
-        "ReduceMean",
-        "ReduceL2",
-        "ReduceSumSquare",
-    }
-
-
-def _is_real(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+    return node.op_type in _KEEPS_SMALL
 
 
 def _is_integer(value: ir.Value) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qforge.core import events
+from qforge.core.files import write_text
 from qforge.core.graph import input_specs
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
@@ -14,7 +15,7 @@ from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.deploy import record_text, to_deploy
 from qforge.targets.ascend.layer_cases import Golden, write_layer_cases
 from qforge.targets.ascend.operators import write_definition
-from qforge.targets.handoff import made_up_sample, write_cpu_part, write_script, write_text
+from qforge.targets.handoff import made_up_sample, write_cpu_part, write_script
 from qforge.targets.target import Handoff
 
 _DEPLOY_FILE = "model.deploy.onnx"

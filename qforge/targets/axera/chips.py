@@ -2,15 +2,11 @@
 
 from dataclasses import dataclass
 
+from qforge.core.op_traits import op_set
 from qforge.core.scheme import Scheme
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # FullyConnected is Pulsar2's own name for a Gemm or MatMul with constant weights.
-_CORE = _names("""
+_CORE = op_set("""
     Abs Add ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat Constant ConstantOfShape
     Conv ConvTranspose DepthToSpace Div Elu Equal Erf Exp Expand Flatten FullyConnected Gather Gelu Gemm
     GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GridSample HardSigmoid HardSwish Identity
@@ -19,14 +15,14 @@ _CORE = _names("""
     Silu Sin Slice Softmax Softplus SpaceToDepth SpatialTransformer Split Sqrt Squeeze Sub Swish Tanh TopK
     Transpose Unsqueeze Where
 """)
-_EXTENDED = _CORE | _names("""
+_EXTENDED = _CORE | op_set("""
     And Cos Floor GatherElements GatherND GroupNormalization InverseSigmoid LogSoftmax Not ReduceMin
     RMSNormalization RoiAlign RotaryEmbedding Round ScatterElements ScatterND Tile Xor
 """)
-_FULL = _EXTENDED | _names("Bevpool CumSum Neg")
-_SMALLEST = _CORE - _names("ConstantOfShape GridSample ReduceSum Where") | {"Neg"}
+_FULL = _EXTENDED | op_set("Bevpool CumSum Neg")
+_SMALLEST = _CORE - op_set("ConstantOfShape GridSample ReduceSum Where") | {"Neg"}
 
-FLOAT_OPS = _names("Add Concat Div Gelu LeakyRelu Mul Relu Sigmoid Softmax Sub")
+FLOAT_OPS = op_set("Add Concat Div Gelu LeakyRelu Mul Relu Sigmoid Softmax Sub")
 """The ops that have been seen to run in FP32. Pulsar2 drops the request, silently, for some others."""
 
 

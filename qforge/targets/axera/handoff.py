@@ -1,7 +1,6 @@
 """The folder that a user copies into Pulsar2's container. The same build always gives the same bytes."""
 
 import io
-import json
 import shlex
 import shutil
 import tarfile
@@ -14,7 +13,7 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig, DataFormat, DataType, InputQuantConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
-from qforge.core.files import file_stems, replacing
+from qforge.core.files import file_stems, replacing, write_json
 from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes, npu_outputs
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
@@ -25,7 +24,7 @@ from qforge.frontend import save_model
 from qforge.targets.axera.chips import Chip
 from qforge.targets.axera.pulsar2_config import SAMPLE_FOLDER, fallback_dataset, pulsar2_config
 from qforge.targets.axera.rules import RULES
-from qforge.targets.handoff import made_up_sample, write_cpu_part, write_script, write_text
+from qforge.targets.handoff import made_up_sample, write_cpu_part, write_script
 from qforge.targets.limits import describe, offenders
 from qforge.targets.target import Handoff
 
@@ -66,7 +65,7 @@ def write_handoff(build: Handoff, chip: Chip, folder: Path) -> list[NextStep]:
         model_file, config_file = f"model{kind or '.qdq'}.onnx", f"pulsar2{kind}.json"
         settings = pulsar2_config(config, model, model_file, datasets, layers, quantized=not kind)
         save_model(part, folder / model_file)
-        write_text(folder / config_file, json.dumps(settings, indent=2, ensure_ascii=False) + "\n")
+        write_json(settings, folder / config_file)
         command = ["pulsar2", "build", "--config", config_file]
         for flag in ("input", "output_dir", "target_hardware"):
             command += [f"--{flag}", str(settings[flag])]

@@ -1,12 +1,13 @@
 """The config that goes with an exported model: Pulsar2's own fields, and none that we applied already."""
 
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 import onnx_ir as ir
 
+from qforge.config.fields import changed_fields
 from qforge.config.inputs import input_config, input_processor, output_processor
 from qforge.config.schema import (
     BuildConfig,
@@ -65,7 +66,7 @@ def pulsar2_config(
     inputs = {spec.name: spec for spec in input_specs(whole)}
     # What the CPU's part reads must reach it as it is.
     ends = set(whole.graph.outputs) - set(host_inputs(whole.graph))
-    outputs = [_changed(output_processor(config, name_of(v))) for v in npu_outputs(whole.graph) if v in ends]
+    outputs = [_plain(output_processor(config, name_of(v))) for v in npu_outputs(whole.graph) if v in ends]
     settings = {
         "input": model_file,
         "output_dir": OUTPUT_FOLDER,
@@ -79,10 +80,10 @@ def pulsar2_config(
             **(_IMPORT_SETTINGS if quantized else _calibration_settings(config)),
         },
         "input_processors": [
-            _changed(_explicit(config, inputs[e.tensor_name], e.calibration_format)) for e in datasets
+            _plain(_explicit(config, inputs[e.tensor_name], e.calibration_format)) for e in datasets
         ],
         "output_processors": [entry for entry in outputs if len(entry) > 1],
-        "compiler": {"check": _EXACT_CHECK} | _changed(_for_vendor(config.compiler)),
+        "compiler": {"check": _EXACT_CHECK} | _plain(_for_vendor(config.compiler)),
         "custom_ops": config.custom_ops,
     }
     return {key: value for key, value in settings.items() if value != []}
@@ -134,14 +135,8 @@ def _for_vendor(compiler: CompilerConfig) -> CompilerConfig:
     )
 
 
-def _changed(entry: Any) -> dict[str, Any]:
-    """The fields of a config dataclass that are not at their defaults."""
-    default = type(entry)()
-    values = {field.name: getattr(entry, field.name) for field in fields(entry)}
-    return {name: _plain(value) for name, value in values.items() if value != getattr(default, name)}
-
-
 def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return _changed(value) if is_dataclass(value) else value
+    """As JSON data, without the fields that are at their defaults."""
+    if is_dataclass(value):
+        return {name: _plain(item) for name, item in changed_fields(value).items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value

@@ -38,7 +38,7 @@ class GxTarget(Target):
         apply_rules(model, [_merge_log_with_softmax])
         rewrite(model, [_TRANSLATED])
         self._move_tails_to_cpu(model.graph)
-        check_against_model(self.config, self.core, model.graph)
+        check_against_model(self.config.gx, self.config.quant.state_pairs, self.core, model.graph)
         return model
 
     def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, input_at, shape_of
-from qforge.core.op_traits import RESHAPES, SOFTMAXES
+from qforge.core.op_traits import ARITHMETIC, GLOBAL_MEANS, RESHAPES, ROW_NORMS, SOFTMAXES
 from qforge.targets.gx.cores import LimitBroken
 from qforge.targets.gx.emitter import Emitter, Operand
 from qforge.targets.gx.graphdef import Tensor
 from qforge.targets.gx.translation import Held, Translate, Translation, plain, required
 
-MEANS = ("ReduceMean", "GlobalAveragePool", "LayerNormalization", "RMSNormalization")
+MEANS = GLOBAL_MEANS | ROW_NORMS
 
 _LARGEST_POWER = 8
 
@@ -223,11 +223,9 @@ _FUNCTIONS: dict[str, _Function] = {
 
 RULES: dict[str, Translate] = {
     **{op_type: _each(function) for op_type, function in _FUNCTIONS.items()},
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu"), _combine),
-    **dict.fromkeys(
-        ("ReduceMean", "ReduceSum", "ReduceMax", "GlobalAveragePool", "GlobalMaxPool"), _reduction
-    ),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _normalization),
+    **dict.fromkeys(ARITHMETIC | {"Max", "Min", "PRelu"}, _combine),
+    **dict.fromkeys(GLOBAL_MEANS | {"ReduceSum", "ReduceMax", "GlobalMaxPool"}, _reduction),
+    **dict.fromkeys(ROW_NORMS, _normalization),
     **dict.fromkeys(SOFTMAXES, _softmax),
     "FullyConnected": _dense,
     "MatMul": _matmul,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from qforge.config.gx import GxConfig
-from qforge.core.op_traits import LAYERS
+from qforge.core.op_traits import LAYERS, op_set
 from qforge.core.plan import Datapath, IntType
 from qforge.core.scheme import Integers, Scheme
 
@@ -66,28 +66,13 @@ class Core:
         )
 
 
-_EVERY_CORE = frozenset(
-    {
-        *("Add", "Sub", "Mul", "Sum", "Relu", "Sigmoid", "Tanh", "BiasAdd", "MatMul"),
-        *("Conv2D", "DepthwiseConv2dNative", "Identity", "Reshape", "Transpose", "ConcatV2", "StridedSlice"),
-    }
+_EVERY_CORE = op_set("""
+    Add Sub Mul Sum Relu Sigmoid Tanh BiasAdd MatMul
+    Conv2D DepthwiseConv2dNative Identity Reshape Transpose ConcatV2 StridedSlice
+""")
+_FLOAT_CORES = _EVERY_CORE | op_set(
+    "Abs Exp Log Sqrt Rsqrt Reciprocal RealDiv Relu6 Mean Pad MaxPool AvgPool"
 )
-_FLOAT_CORES = _EVERY_CORE | {
-    *(
-        "Abs",
-        "Exp",
-        "Log",
-        "Sqrt",
-        "Rsqrt",
-        "Reciprocal",
-        "RealDiv",
-        "Relu6",
-        "Mean",
-        "Pad",
-        "MaxPool",
-        "AvgPool",
-    )
-}
 
 GRUS = Core("GRUS", _FLOAT_CORES)
 LEO = Core("LEO", _FLOAT_CORES | {"Max", "Softmax"})

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from qforge.config.schema import BuildConfig
+from qforge.config.gx import GxConfig
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.next_step import NextStep
@@ -31,7 +31,9 @@ def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder:
     frozen = freeze(graph, core, build.plan, config.quant.state_pairs, shrunk)
     assert not frozen.failures, frozen.failures
     inputs, outputs = _in_gxnpuc_order(frozen, config.quant.state_pairs)
-    settings = _common_keys(config, core, inputs, outputs) | _core_keys(config, core, frozen, build.plan)
+    settings = _common_keys(config.gx, core, inputs, outputs) | _core_keys(
+        config.gx, core, frozen, build.plan
+    )
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MODEL_FILE).write_bytes(frozen.proto.SerializeToString(deterministic=True))
@@ -44,7 +46,7 @@ def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder:
         (folder / _SAMPLES_FILE).write_text("".join("".join(f"{x:.9g}," for x in row) + "\n" for row in rows))
 
     if compiler is None:
-        return _compile_by_hand(config, core, settings["OUTPUT_FILE"])
+        return _compile_by_hand(config.gx, core, settings["OUTPUT_FILE"])
     if core is APUS:
         compiler.run(folder, "-q")
         entries = yaml.safe_load(_written(folder / _QUANT_FILE).read_bytes())
@@ -80,9 +82,8 @@ def _in_gxnpuc_order(frozen: Frozen, state_pairs: dict[str, str]) -> tuple[dict[
 
 
 def _common_keys(
-    config: BuildConfig, core: Core, inputs: dict[str, Held], outputs: dict[str, Held]
+    settings: GxConfig, core: Core, inputs: dict[str, Held], outputs: dict[str, Held]
 ) -> dict[str, Any]:
-    settings = config.gx
     return {
         "CORENAME": core.name,
         "PB_FILE" if core is LEO else "MODEL_FILE": _MODEL_FILE,
@@ -95,8 +96,7 @@ def _common_keys(
     }
 
 
-def _core_keys(config: BuildConfig, core: Core, frozen: Frozen, plan: QuantPlan) -> dict[str, Any]:
-    settings = config.gx
+def _core_keys(settings: GxConfig, core: Core, frozen: Frozen, plan: QuantPlan) -> dict[str, Any]:
     kept = {
         name: kernel
         for name, kernel in frozen.kernels.items()
@@ -140,10 +140,10 @@ def _described(tensors: dict[str, Held]) -> dict[str, Any]:
     }
 
 
-def _compile_by_hand(config: BuildConfig, core: Core, output: str) -> NextStep:
+def _compile_by_hand(settings: GxConfig, core: Core, output: str) -> NextStep:
     text, command = (
         f"Compile gx/{output} with gxnpuc.",
-        f"gxnpuc {'-m ' * config.gx.memory_info}{CONFIG_FILE}",
+        f"gxnpuc {'-m ' * settings.memory_info}{CONFIG_FILE}",
     )
     if core is APUS:
         command = f"gxnpuc -q {CONFIG_FILE} && {command}"

@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import Sample, constant_of, name_of, npu_nodes
+from qforge.core.messages import abridged, require_known
 from qforge.core.plan import LARGEST_HALF
 from qforge.frontend import original_names
 from qforge.frontend.reference import ReferenceSession
 from qforge.targets.gx.arithmetic import MEANS, reduced_axes
-from qforge.targets.limits import abridged, describe
+from qforge.targets.limits import describe
 
 _HEADROOM = 4  # only a few samples are looked at, and a mean that divides first costs little
 
@@ -26,10 +26,7 @@ def named_means(graph: ir.Graph, names: Iterable[str]) -> set[ir.Node]:
         for name in (name_of(node), name_of(node.outputs[0]), *original_names(node))
     ]
     for name in names:
-        if name not in dict(known):
-            raise UserError(
-                f"gx.mean_shrink_ops: the model has no mean {name!r}.{did_you_mean(name, dict(known))}"
-            )
+        require_known(name, dict(known), "gx.mean_shrink_ops: the model has no mean")
     return {node for name, node in known if name in names}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from qforge.core.plan import QuantPlan
+from qforge.core.walking import leaders
 from qforge.targets.gx.lowering import Frozen
 
 Entry = dict[str, Any]
@@ -56,13 +57,6 @@ def with_our_scales(
 
 def _ties(frozen: Frozen, state_pairs: Mapping[str, str]) -> dict[str, str]:
     """For each node, one name that stands for all that share its Q."""
-    parent = {node.name: node.name for node in frozen.proto.node}
-
-    def root(name: str) -> str:
-        while parent[name] != name:
-            name = parent[name]
-        return name
-
     links = [
         [frozen.outputs[output].tensor.name, frozen.inputs[fed].tensor.name]
         for output, fed in state_pairs.items()
@@ -73,10 +67,7 @@ def _ties(frozen: Frozen, state_pairs: Mapping[str, str]) -> dict[str, str]:
             links.append([node.name, *(node.input[:-1] if node.op == "ConcatV2" else node.input[:1])])
         elif node.op in _MATCH_Q:
             links.append(list(node.input))
-    for first, *others in links:
-        for other in others:
-            parent[root(other)] = root(first)
-    return {name: root(name) for name in parent}
+    return leaders((node.name for node in frozen.proto.node), links)
 
 
 def _q(scale: float) -> int:

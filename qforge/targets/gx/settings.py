@@ -4,11 +4,12 @@ import re
 
 import onnx_ir as ir
 
+from qforge.config.fields import changed_fields
 from qforge.config.gx import GxConfig
-from qforge.config.schema import BuildConfig
 from qforge.core import events
-from qforge.core.errors import UserError, did_you_mean
+from qforge.core.errors import UserError
 from qforge.core.graph import name_of, npu_outputs
+from qforge.core.messages import require_known
 from qforge.targets.gx.cores import APUS, GRUS, LEO, Core
 from qforge.targets.gx.overflow import named_means
 
@@ -23,10 +24,10 @@ _OUR_FILES = ("model.pb", "config.yaml", "interface.json", "samples.txt", "quant
 
 
 def check_settings(settings: GxConfig, core: Core) -> None:
-    defaults = GxConfig()
+    changed = changed_fields(settings)
     for key in ("npu_unit", "output_type"):
-        if core is not LEO and getattr(settings, key) != getattr(defaults, key):
-            raise UserError(f"gx.{key}: {core.name} has only {getattr(defaults, key)}.")
+        if core is not LEO and key in changed:
+            raise UserError(f"gx.{key}: {core.name} has only {getattr(GxConfig, key)}.")
     name = settings.output_file
     if name and (not name.strip(". ") or re.search(r"[/\\]", name) or name.lower() in _OUR_FILES):
         raise UserError(
@@ -37,25 +38,22 @@ def check_settings(settings: GxConfig, core: Core) -> None:
             "gx.model_info: gxnpuc copies it into C, so it cannot hold a quote, \\, */ or a line break."
         )
     for key, owner in _ONLY_ON.items():
-        if core is not owner and getattr(settings, key) != getattr(defaults, key):
+        if core is not owner and key in changed:
             events.warn(f"gx.{key} has no effect on {core.name}: only {owner.name} has it.")
     if core is LEO and settings.compress and settings.compress_type != "LINEAR":
         events.warn(
             "gx.compress_type: GAUSSIAN's levels are not published, so our figures are those of LINEAR."
         )
-    if core is LEO and not settings.compress and settings.compress_quant_bits != defaults.compress_quant_bits:
+    if core is LEO and not settings.compress and "compress_quant_bits" in changed:
         events.warn("gx.compress_quant_bits has no effect, as gx.compress is off.")
 
 
-def check_against_model(config: BuildConfig, core: Core, graph: ir.Graph) -> None:
-    named_means(graph, config.gx.mean_shrink_ops)
+def check_against_model(settings: GxConfig, state_pairs: dict[str, str], core: Core, graph: ir.Graph) -> None:
+    named_means(graph, settings.mean_shrink_ops)
     outputs = [name_of(value) for value in npu_outputs(graph)]
-    for name in config.gx.fp16_out_ops:
-        if name not in outputs:
-            raise UserError(
-                f"gx.fp16_out_ops: the NPU writes no output {name!r}.{did_you_mean(name, outputs)}"
-            )
-    fed = [name_of(v) for v in graph.inputs if v.uses() and v.name not in config.quant.state_pairs.values()]
+    for name in settings.fp16_out_ops:
+        require_known(name, outputs, "gx.fp16_out_ops: the NPU writes no output")
+    fed = [name_of(v) for v in graph.inputs if v.uses() and v.name not in state_pairs.values()]
     if core is APUS and len(fed) > 1:
         raise UserError(
             f"On APUS, every input but one must be a state, yet the model has {', '.join(map(repr, fed))}. "

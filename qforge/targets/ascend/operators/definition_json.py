@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qforge.core import events
-from qforge.core.files import replacing
+from qforge.core.files import write_text
 from qforge.targets.ascend.operators.definition import OperatorDefinition, TensorDefinition
 from qforge.targets.ascend.operators.definition_rules import (
     AttributeDraft,
@@ -32,8 +32,7 @@ def write_definition(definition: OperatorDefinition, path: Path) -> None:
             for attribute in definition.attributes
         ],
     }
-    with replacing(path) as partial:
-        partial.write_text(json.dumps([entry], indent=4) + "\n")
+    write_text(path, json.dumps([entry], indent=4) + "\n")
 
 
 def _tensor_entry(tensor: TensorDefinition) -> dict[str, Any]:

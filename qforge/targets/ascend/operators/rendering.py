@@ -11,6 +11,7 @@ import jinja2
 
 from qforge.core.errors import UserError
 from qforge.core.files import replacing
+from qforge.core.messages import explaining_os_errors
 
 
 def render(template: str, **values: Any) -> str:
@@ -50,12 +51,9 @@ def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
     for path in (folder / name for name in files):
         if path.is_dir() or any(parent.exists() and not parent.is_dir() for parent in path.parents):
             raise UserError(f"Cannot write {path}: something else is in the way.")
-    try:
-        with ExitStack() as stack:
-            for name, content in files.items():
-                partial = stack.enter_context(replacing(folder / name))
-                partial.write_bytes(content.encode() if isinstance(content, str) else content)
-                if name.endswith(".sh"):
-                    partial.chmod(0o755)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+    with explaining_os_errors(f"Cannot write to {folder}"), ExitStack() as stack:
+        for name, content in files.items():
+            partial = stack.enter_context(replacing(folder / name))
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            if name.endswith(".sh"):
+                partial.chmod(0o755)

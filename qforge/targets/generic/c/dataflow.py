@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qforge.lowering.primitives import Value, cast, constant, strides_of, view
+from qforge.lowering.primitives import Value, cast, constant, strides_of, upstream, view
 from qforge.runtime.program import Op, Program
 from qforge.targets.generic.c.processors import processed
 
@@ -46,7 +46,7 @@ def dataflow_of(program: Program) -> Dataflow:
         if storage_of(value).kind is None or storage_of(value) in claimed:
             outputs[name] = _copy(value)
         claimed.add(storage_of(outputs[name]))
-    return Dataflow(inputs, outputs, _ops_behind(list(outputs.values())), nodes)
+    return Dataflow(inputs, outputs, [each for each in upstream(outputs.values()) if each.kind], nodes)
 
 
 def storage_of(value: Value) -> Value:
@@ -72,12 +72,3 @@ def _value_of(op: Op, program: Program, inputs: list[Value]) -> Value:
 def _copy(x: Value) -> Value:
     in_order = {"start": 0, "strides": strides_of(x.shape)}
     return Value(x.shape, x.dtype, kind="strided", inputs=(x,), attributes=in_order)
-
-
-def _ops_behind(pending: list[Value]) -> list[Value]:
-    found: set[Value] = set()
-    while pending:
-        if (value := pending.pop()).kind is not None and value not in found:
-            found.add(value)
-            pending += value.inputs
-    return sorted(found, key=lambda value: value.serial)
