@@ -19,6 +19,7 @@ from qforge.core.graph import has_weights, name_of
 from qforge.core.plan import QuantPlan
 from qforge.core.scheme import Scheme
 from qforge.engine.network import Network
+from qforge.lowering.compiler import Compiled
 from qforge.runtime.program import Program
 
 
@@ -32,7 +33,7 @@ class Assessment:
     network: Network
     """The one that `plan` describes."""
     plan: QuantPlan
-    program: Program | None
+    compiled: Compiled | None
 
     @cached_property
     def verdict(self) -> Verdict | None:
@@ -70,7 +71,9 @@ class Assessment:
         settings = self.settings
         alone = settings.precision_analysis_method == PrecisionAnalysisMethod.PerLayer
         simulated = settings.precision_analysis_mode == PrecisionAnalysisMode.NPUBackend
-        errors = self._probe(alone=alone, program=self.program if simulated else None)
+        errors = self._probe(
+            alone=alone, program=self.compiled.program if simulated and self.compiled else None
+        )
         _plot(f"precision_analysis/{settings.precision_analysis_method}_sqnr_db", errors)
         return errors
 

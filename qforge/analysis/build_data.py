@@ -6,6 +6,7 @@ from itertools import islice
 
 import numpy as np
 
+from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config.inputs import DataSettings, input_config
 from qforge.core import events
 from qforge.core.errors import UserError
@@ -77,6 +78,7 @@ def open_data(config: DataSettings, network: Network, *, calibrates: bool) -> Bu
             raise UserError("eval.metric needs data: set eval.dataset.")
         events.note("There is no data, so the outputs are not scored. To score them, set eval.dataset.")
     steering = search or unfitted or (calibration and calibration.subset(_first_few(calibration)))
+    refuse_unfit_data(config, network, calibration, held_out)
     return BuildData(calibration, held_out, search, steering, feeds, few, probes)
 
 

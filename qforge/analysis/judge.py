@@ -14,7 +14,7 @@ from qforge.analysis.predictions import float_predictions, predictions
 from qforge.analysis.scores import Scores
 from qforge.analysis.user_metric import UserMetric
 from qforge.analysis.verdict import Verdict
-from qforge.config.schema import BuildConfig
+from qforge.config.inputs import DataSettings
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, Samples, name_of
@@ -171,7 +171,7 @@ class Judges(NamedTuple):
 
 
 def appoint_judges(
-    original: Network, data: BuildData, config: BuildConfig, metric: UserMetric | None
+    original: Network, data: BuildData, config: DataSettings, metric: UserMetric | None
 ) -> Judges | None:
     """None if there is no data."""
     if data.scored is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from qforge.core import events
 from qforge.core.graph import Sample, name_of
 from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS
-from qforge.core.operands import sole_reader
+from qforge.core.operands import activations_read, sole_reader
 from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.network import Network, Tensors
 from qforge.quant.fake_quantized import FakeQuantized
@@ -33,7 +33,7 @@ class Layer:
 
     @property
     def inputs(self) -> list[str]:
-        return [name_of(value) for value in self.node.inputs if value and value.const_value is None]
+        return activations_read(self.node)
 
     @property
     def outputs(self) -> list[ir.Value]:

@@ -80,7 +80,7 @@ def _cpu_tail(network: Network, tensors: Collection[str]) -> Callable[[Sample], 
     if not (wanted or constants):
         return None
     inputs = host_inputs(model.graph)
-    session = start_session(onnx.load_from_string(host_model(model, inputs, wanted)), 1) if wanted else None
+    session = start_session(onnx.load_from_string(host_model(model, wanted)), 1) if wanted else None
 
     def run(known: Sample) -> Sample:
         feed = {name: np.array(known[name], order="C") for name in map(name_of, inputs)}

@@ -11,8 +11,9 @@ from typing import Any
 
 from qforge.analysis.predictions import predictions
 from qforge.core import events
-from qforge.core.errors import UserError, described, did_you_mean
+from qforge.core.errors import UserError, described
 from qforge.core.graph import Sample, name_of
+from qforge.core.messages import require_known
 from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.network import Network
@@ -84,10 +85,7 @@ def load_metric(reference: str) -> UserMetric:
     except Exception as error:
         raise UserError(f"eval.metric: importing {module_name!r} raised {described(error)}") from error
     functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        raise UserError(
-            f"eval.metric: {module_name} has no function {name!r}.{did_you_mean(name, functions)}"
-        )
+    require_known(name, functions, f"eval.metric: {module_name} has no function")
     return UserMetric(name, functions[name])
 
 

@@ -8,6 +8,10 @@ from qforge.core.errors import UserError, did_you_mean
 _MOST_NAMES_SHOWN = 5
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def abridged(names: Sequence[str]) -> str:
     more = len(names) - _MOST_NAMES_SHOWN
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
+from qforge.core.graph import attribute, constant_of, has_weights, input_at, name_of, shape_of
 from qforge.core.op_traits import ONLY_FIRST_INPUT_IS_DATA, PRODUCTS
 
 
@@ -53,3 +53,7 @@ def einsum_labels(node: ir.Node) -> tuple[list[str], str]:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
     subscripts = [term.replace("...", spare[len(spare) - n :]) for term, n in zip(terms, hidden, strict=True)]
     return subscripts, wanted.replace("...", spare)
+
+
+def activations_read(node: ir.Node) -> list[str]:
+    return [name_of(value) for value in node.inputs if value and value.const_value is None]

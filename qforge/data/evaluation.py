@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from qforge.config.enums import TaskName
-from qforge.config.inputs import input_config
-from qforge.config.schema import BuildConfig
+from qforge.config.inputs import DataSettings, input_config
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
@@ -23,7 +22,7 @@ from qforge.data.subsets import spread
 T = TypeVar("T")
 
 
-def open_evaluation(config: BuildConfig, inputs: Sequence[TensorSpec]) -> SampleSet | None:
+def open_evaluation(config: DataSettings, inputs: Sequence[TensorSpec]) -> SampleSet | None:
     if not config.eval.dataset:
         return None
     fed, streaming = fed_inputs(config, inputs), bool(config.quant.state_pairs)
@@ -58,7 +57,7 @@ def open_evaluation(config: BuildConfig, inputs: Sequence[TensorSpec]) -> Sample
     return samples
 
 
-def _needed_by(config: BuildConfig, task: str, read: Callable[[], T]) -> T | None:
+def _needed_by(config: DataSettings, task: str, read: Callable[[], T]) -> T | None:
     """Bad labels stop only a build whose task may need them."""
     try:
         return read()
@@ -69,7 +68,7 @@ def _needed_by(config: BuildConfig, task: str, read: Callable[[], T]) -> T | Non
         return None
 
 
-def _labelled(config: BuildConfig, archive: Archive, names: list[str]) -> tuple[list[int], list[int]] | None:
+def _labelled(config: DataSettings, archive: Archive, names: list[str]) -> tuple[list[int], list[int]] | None:
     labels = find_labels(archive, names, config.eval.class_names)
     if labels is None:
         return None
@@ -78,7 +77,7 @@ def _labelled(config: BuildConfig, archive: Archive, names: list[str]) -> tuple[
     return places, labels.of([names[place] for place in places])
 
 
-def _chosen(config: BuildConfig, names: list[str], listed: list[int]) -> list[int]:
+def _chosen(config: DataSettings, names: list[str], listed: list[int]) -> list[int]:
     """Among the `listed` places, if there are any."""
     limit = size_limit(config.eval.size, "eval.size")
     places = listed or list(range(len(names)))

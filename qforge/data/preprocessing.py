@@ -9,6 +9,7 @@ from qforge.config.schema import ColorSpace, InputProcessor, Layout
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
+from qforge.core.messages import counted
 from qforge.data.decoded import DecodedOnce
 from qforge.data.fitting import Fit
 from qforge.data.images import MODES, ImageDecoder
@@ -44,7 +45,7 @@ def per_channel(
         if len(values) != channels and len(set(values)) > 1:
             raise UserError(
                 f"The {field} of the input {tensor!r} has {len(values)} values, "
-                f"but the input has {channels} channel{'s' * (channels > 1)}."
+                f"but the input has {counted(channels, 'channel')}."
             )
         with np.errstate(over="ignore"):
             array = np.resize(np.array(values, np.float32), channels)
@@ -72,7 +73,7 @@ def image_decoder(config: TensorSettings, spec: TensorSpec) -> DecodedOnce:
         )
     if CHANNELS.get(processor.tensor_format, channels) != channels:
         events.warn(
-            f"The input {spec.name!r} has {channels} channel{'s' * (channels > 1)}, so its images are not "
+            f"The input {spec.name!r} has {counted(channels, 'channel')}, so its images are not "
             f"read as its tensor_format, {processor.tensor_format}, says."
         )
     mean, std = _image_normalisation(config, processor, channels)

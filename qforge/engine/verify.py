@@ -27,7 +27,7 @@ def verify(network: Network, samples: list[Sample], memory_budget_gb: float = ma
         samples = samples[: int(max(1, min(len(samples), memory_budget_gb * 1e9 / 2 / each)))]
     cache = reuse.cache()
     passed = cache.key("verified", NetworkIdentity(network), samples)
-    if not cache.load(passed):
+    if samples and not cache.load(passed):
         _compare(network, samples)
         cache.save(passed, reuse.Entry())
 

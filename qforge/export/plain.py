@@ -3,11 +3,11 @@
 from functools import cache
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from qforge.core.editing import Editor, operand, remove_dead_code
-from qforge.core.graph import DQ, FUSED_DOMAIN, OPSET, Q, attribute, constant_of, input_at, shape_of
+from qforge.core.graph import DQ, FUSED_DOMAIN, Q, attribute, constant_of, input_at, shape_of
+from qforge.core.inference import schema_of
 from qforge.core.op_traits import WINDOWED
 
 _IR_VERSION = 10  # the first with 4-bit types, and the newest that Pulsar2 is known to write
@@ -40,9 +40,7 @@ def omitted_attributes(node: ir.Node) -> list[ir.Attr]:
 
 @cache
 def _schema_defaults(op_type: str) -> list[ir.Attr]:
-    if not onnx.defs.has(op_type, OPSET):
-        return []
-    declared = onnx.defs.get_schema(op_type, OPSET).attributes
+    declared = schema.attributes if (schema := schema_of(op_type)) else {}
     defaults = [declared[name].default_value for name in sorted(declared)]
     return [ir.serde.deserialize_attribute(default) for default in defaults if default.name]
 

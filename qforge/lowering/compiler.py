@@ -14,7 +14,7 @@ from qforge.config.schema import CompilerConfig, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import Sample, input_specs, on_cpu
-from qforge.core.messages import blaming
+from qforge.core.messages import blaming, counted
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.data.sample_dir import open_sample_dir
@@ -50,7 +50,7 @@ class Compiled:
     hardware: Hardware
     metrics: dict[str, Any]
     """`latency_ms` and `program`, for metrics.json."""
-    next_step: NextStep
+    next_steps: list[NextStep]
 
     @property
     def program(self) -> Program:
@@ -134,7 +134,7 @@ def compile_model(
         "Try the integer program on this machine. It is our own format, which no board loads.",
         f"qforge run --model {shlex.quote(f'./{path.name}')} --random_input --output_dir results",
     )
-    return Compiled(executable, hardware, _metrics(executable, path), step)
+    return Compiled(executable, hardware, _metrics(executable, path), [step])
 
 
 def _group(
@@ -191,9 +191,7 @@ def _check(executable: Executable, samples: Sequence[Sample], settings: Settings
         ]
         compared += sum(check_variant(each, each.feeds_for(fitted), settings) for each in group.variants)
     if compared:
-        events.note(
-            f"The instructions agree with the integer graph on {compared} tensor{'s' * (compared > 1)}."
-        )
+        events.note(f"The instructions agree with the integer graph on {counted(compared, 'tensor')}.")
     else:
         events.warn("compiler.check compared nothing: check_tensor_black_list covers every tensor.")
 

@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from qforge.core.errors import UserError
-from qforge.core.graph import TensorSpec, made_on_cpu, name_of, on_cpu, read_by_host
+from qforge.core.graph import TensorSpec, name_of, on_cpu, read_by_host
 
 _LARGEST_MODEL = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 
@@ -20,7 +20,7 @@ def host_output_spec(value: ir.Value) -> TensorSpec:
     return TensorSpec(name_of(value), shape, value.dtype.numpy())
 
 
-def host_model(model: ir.Model) -> bytes:
+def host_model(model: ir.Model, outputs: list[ir.Value]) -> bytes:
     constants = {name_of(v): v.const_value for v in read_by_host(model.graph) if v.const_value is not None}
     if sum(data.nbytes for data in constants.values()) > _LARGEST_MODEL:
         raise UserError("The model's CPU part has over 2 GB of weights. Cut it off with output_names.")
@@ -28,7 +28,7 @@ def host_model(model: ir.Model) -> bytes:
         [ir.serde.serialize_node(node) for node in model.graph if on_cpu(node)],
         "host",
         [ir.serde.serialize_value(value) for value in host_inputs(model.graph)],
-        [ir.serde.serialize_value(value) for value in model.graph.outputs if made_on_cpu(value)],
+        [ir.serde.serialize_value(value) for value in outputs],
         [onnx.numpy_helper.from_array(data.numpy(), name) for name, data in constants.items()],
     )
     return onnx.helper.make_model(

@@ -54,7 +54,7 @@ def lower(model: ir.Model, plan: QuantPlan, config: TensorSettings | None = None
     host = None
     if from_host:
         sources = {name_of(value): names[results[value]] for value in to_host}
-        host = HostPart(host_model(model), sources)
+        host = HostPart(host_model(model, from_host), sources)
     return Program(
         inputs=[input_port(value) for value in graph.inputs],
         outputs=[output_port(value) for value in graph.outputs],

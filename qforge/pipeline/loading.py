@@ -16,7 +16,6 @@ from qforge.engine.custom_ops import load_model
 from qforge.frontend import ModelSettings
 from qforge.lowering.compiler import InputShapes
 from qforge.pipeline.protecting import protected
-from qforge.pipeline.saved_build import QuantizedModel
 from qforge.quant.imported import import_qdq
 from qforge.targets.target import Target
 
@@ -28,6 +27,8 @@ class Loaded(NamedTuple):
     """`model` before its decoding was moved to the CPU, and before the target's rewrites."""
     plan: QuantPlan | None = None
     """Set if the model came with its scales."""
+    equalized: ir.Model | None = None
+    """What that plan describes, if a graph pass of a saved build changed the constants of `model`."""
 
 
 def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None = None) -> Loaded:
@@ -45,14 +46,19 @@ def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None =
 
 
 def at_shapes(
-    config: BuildConfig, target: Target, built: QuantizedModel, shapes: InputShapes
+    config: BuildConfig,
+    target: Target,
+    original: ir.Model,
+    equalized: ir.Model,
+    plan: QuantPlan,
+    shapes: InputShapes,
 ) -> tuple[ir.Model, QuantPlan]:
     """Loads the model again. The frontend's names are stable, so one plan and one set of weights serve."""
-    model, _, plan = load_input(config, target, shapes)
-    if plan is None:
-        _require_same_layers(built.original.graph, model.graph)
-        _carry_over_graph_passes(built, model)
-    return model, plan or built.plan
+    loaded = load_input(config, target, shapes)
+    if loaded.plan is None:
+        _require_same_layers(original.graph, loaded.model.graph)
+        _carry_over_graph_passes(original, equalized, loaded.model)
+    return loaded.model, loaded.plan or plan
 
 
 def _require_same_layers(main_graph: ir.Graph, other_graph: ir.Graph) -> None:
@@ -75,8 +81,8 @@ def _require_same_layers(main_graph: ir.Graph, other_graph: ir.Graph) -> None:
         )
 
 
-def _carry_over_graph_passes(built: QuantizedModel, model: ir.Model) -> None:
-    before, after = ({node.name: node for node in each.graph} for each in (built.original, built.model))
+def _carry_over_graph_passes(original: ir.Model, equalized: ir.Model, model: ir.Model) -> None:
+    before, after = ({node.name: node for node in each.graph} for each in (original, equalized))
     edit = Editor(model)
     for node in npu_nodes(model.graph):
         for index, (old, new) in enumerate(

@@ -10,8 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-import yaml
-
 from qforge.core import events
 from qforge.core.build_files import (
     CHECKPOINT_FOLDER,
@@ -25,15 +23,10 @@ from qforge.core.locking import locked
 from qforge.core.messages import explaining_os_errors
 from qforge.pipeline.manifest import files_in, read_context, record_hashes, refuse_losing_files
 from qforge.reuse import discard_checkpoints
+from qforge.targets import VENDORS, target_class
 
 _REPLACED_CONTEXT = ".replaced"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# What a vendor's tool makes of each hand-off, when the user runs it.
-_VENDORS_MODELS = {
-    "axera": ("axera/**/*.axmodel", "compiled.axmodel"),
-    "ascend": ("ascend/**/*.om",),
-    "gx": (),
-}
 
 
 @contextmanager
@@ -86,20 +79,13 @@ def _publish(stage: Path, folder: Path) -> None:
 
 def _outdated_models(stage: Path, folder: Path, earlier: set[Path]) -> Iterator[Path]:
     """The vendors' models that the user compiled from a hand-off which is about to change."""
-    for vendor, patterns in _VENDORS_MODELS.items():
+    for vendor in dict.fromkeys(VENDORS.values()):
         hand_off = [str(path.relative_to(folder)) for path in earlier if path.is_relative_to(folder / vendor)]
-        models = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
-        if vendor == "gx":  # gxnpuc's model is C source, under the name that its config gives
-            models |= _named_in_gxnpuc_config(folder / vendor)
-        if (models := models - earlier) and any(filecmp.cmpfiles(folder, stage, hand_off, shallow=False)[1:]):
+        if not hand_off:
+            continue
+        models = set(filter(Path.is_file, target_class(vendor).compiled_models(folder / vendor))) - earlier
+        if models and any(filecmp.cmpfiles(folder, stage, hand_off, shallow=False)[1:]):
             yield from sorted(models)
-
-
-def _named_in_gxnpuc_config(folder: Path) -> set[Path]:
-    with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
-        name = yaml.safe_load((folder / "config.yaml").read_bytes())["OUTPUT_FILE"]
-        return {path for path in folder.iterdir() if path.name == name}
-    return set()
 
 
 def _move_in(folder: Path) -> None:

@@ -14,14 +14,16 @@ from qforge.config.schema import BuildConfig, ModelType, PrecisionAnalysisMode
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
+from qforge.core.messages import counted
 from qforge.core.plan import Grid, IntType, QuantPlan
 from qforge.core.scheme import Integers, Scheme
 from qforge.engine import ops
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.hardware import Hardware
 from qforge.lowering.processors import check_processor_names, input_chain, output_chain
-from qforge.pipeline.loading import load_input
-from qforge.pipeline.saved_build import RESTARTS, QuantizedModel, load_build
+from qforge.models import resolve_model
+from qforge.pipeline.loading import Loaded, load_input
+from qforge.pipeline.saved_build import RESTARTS, load_build, with_saved_preprocessing
 from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.annotate import state_links
 from qforge.quant.auto.goal import read_goal
@@ -35,19 +37,17 @@ from qforge.tasks import check_task_name
 
 @dataclass(frozen=True)
 class Prepared:
+    config: BuildConfig
+    """With what the model, or the saved build, adds to it."""
     target: Target
-    model: ir.Model
-    """Canonical, and rewritten to the target's limits."""
-    unprotected: ir.Model
-    """`model` before its decoding was moved to the CPU, and before the target's rewrites."""
-    quantized: QuantizedModel | None
-    """Set if the model came with its scales."""
+    loaded: Loaded
     metric: UserMetric | None
     hardware: Hardware | None
     """What our own program is scheduled for; None if the build has none."""
 
 
 def prepare(config: BuildConfig) -> Prepared:
+    config = with_saved_preprocessing(resolve_model(config))
     _import_plugins(config)
     check_task_name(config.eval.task)
     metric = load_metric(config.eval.metric) if config.eval.metric else None
@@ -58,26 +58,23 @@ def prepare(config: BuildConfig) -> Prepared:
                 f"quant=auto: {target.scheme.name} has no mix of types to choose. Use quant=solve."
             )
         read_goal(config.quant, target.scheme, has_metric=metric is not None)
-    quantized, earlier = load_build(config) if config.model_type in RESTARTS else (None, None)
+    saved, earlier = load_build(config) if config.model_type in RESTARTS else (None, None)
     warn_about_unused_settings(config, earlier)
-    if quantized:
-        model = unprotected = quantized.original
-    else:
-        model, unprotected, plan = load_input(config, target)
-        quantized = QuantizedModel(model, model, plan) if plan else None
-    if quantized:
-        _refuse_foreign_types(config, quantized.plan, target.scheme)
+    loaded = saved or load_input(config, target)
+    model = loaded.model
+    if loaded.plan:
+        _refuse_foreign_types(config, loaded.plan, target.scheme)
     hardware = _hardware_to_lower_for(config, model, target)
     _refuse_unsupported(config, model, target, lowered=hardware is not None)
     _check_processors(config, model)
     check_compiler_settings(config, model)
-    if quantized:
+    if loaded.plan:
         state_links(model.graph, config.quant.state_pairs)
     else:
         annotation = place_types(model.graph, config.quant, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
             check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
-    return Prepared(target, model, unprotected, quantized, metric, hardware)
+    return Prepared(config, target, loaded, metric, hardware)
 
 
 def _hardware_to_lower_for(config: BuildConfig, model: ir.Model, target: Target) -> Hardware | None:
@@ -134,9 +131,7 @@ def _refuse_unsupported(config: BuildConfig, model: ir.Model, target: Target, *,
     if found:
         lines = [f"  {op_type} ({', '.join(names)}): {reason}" for (op_type, reason), names in found.items()]
         count = sum(map(len, found.values()))
-        raise UserError(
-            "\n".join([f"{config.input} has {count} unsupported node{'s' * (count > 1)}:", *lines])
-        )
+        raise UserError("\n".join([f"{config.input} has {counted(count, 'unsupported node')}:", *lines]))
     if not npu_nodes(model.graph) or not model.graph.inputs:
         raise UserError(
             f"{config.input} has nothing to quantize: no op that an NPU runs depends on an input."

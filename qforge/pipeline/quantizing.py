@@ -7,9 +7,9 @@ from pathlib import Path
 from qforge.analysis.build_data import BuildData
 from qforge.analysis.judge import Judge, Judges
 from qforge.analysis.node_types import check_types
-from qforge.config.schema import BuildConfig
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.messages import explaining_os_errors
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
 from qforge.pipeline.preflight import Prepared
@@ -22,17 +22,13 @@ _QUICK_SAMPLES = 12
 
 
 def find_plan(
-    config: BuildConfig,
-    prepared: Prepared,
-    original: Network,
-    data: BuildData,
-    judges: Judges | None,
-    stage: Path,
+    prepared: Prepared, original: Network, data: BuildData, judges: Judges | None, stage: Path
 ) -> tuple[Network, Outcome]:
     """The network is the one that the plan describes. It differs from `original` after a graph pass."""
-    if given := prepared.quantized:
-        network = original if given.model is original.model else Network(given.model, original.device)
-        return network, Outcome(given.plan)
+    config, loaded = prepared.config, prepared.loaded
+    if loaded.plan:
+        network = Network(loaded.equalized, original.device) if loaded.equalized else original
+        return network, Outcome(loaded.plan)
     assert judges
     settings, scheme = config.quant, prepared.target.scheme
     work_folder = _usable(Path(config.work_dir)) if config.work_dir else stage
@@ -105,9 +101,7 @@ class Referee:
 
 def _usable(folder: Path) -> Path:
     """Found out now, and not when the first cache spills."""
-    try:
+    with explaining_os_errors(f"work_dir: cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"work_dir: cannot write to {folder}: {error.strerror}.") from error
     return folder

@@ -1,7 +1,6 @@
 """The files from which a build can start again, and care for those that a build reads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,6 +16,7 @@ from qforge.core.graph import has_weights, name_of, npu_nodes, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.frontend import save_model
 from qforge.frontend.loading import read_model
+from qforge.pipeline.loading import Loaded
 from qforge.pipeline.manifest import altered, read_context
 from qforge.quant.plan_file import load_plan, save_plan
 
@@ -26,22 +26,15 @@ _PLAN_FILE = "quant/plan.safetensors"
 RESTARTS = (ModelType.QuantAxModel, ModelType.OptimizedQuantAxModel)
 
 
-@dataclass(frozen=True)
-class QuantizedModel:
-    original: ir.Model
-    """The canonical graph, rewritten to the target's limits."""
-    model: ir.Model
-    """The graph that `plan` describes: `original`, unless an equaliser changed its constants."""
-    plan: QuantPlan
-
-    def save(self, folder: Path) -> None:
-        save_model(self.original, folder / FLOAT_FILE)
-        if self.model is not self.original:
-            save_model(self.model, folder / _EQUALIZED_FILE)
-        save_plan(self.plan, folder / _PLAN_FILE)
+def save_build(original: ir.Model, equalized: ir.Model, plan: QuantPlan, folder: Path) -> None:
+    """`equalized` is what `plan` describes: `original`, unless a graph pass changed its constants."""
+    save_model(original, folder / FLOAT_FILE)
+    if equalized is not original:
+        save_model(equalized, folder / _EQUALIZED_FILE)
+    save_plan(plan, folder / _PLAN_FILE)
 
 
-def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]:
+def load_build(config: BuildConfig) -> tuple[Loaded, BuildConfig | None]:
     """What `config.input` names, and the config that built it if that is still known."""
     folder = _build_folder(Path(config.input), config.model_type)
     context = read_context(folder / CONTEXT_FILE)
@@ -53,11 +46,11 @@ def load_build(config: BuildConfig) -> tuple[QuantizedModel, BuildConfig | None]
             f"{CONTEXT_FILE}. Copy or build it again."
         )
     original = read_model(folder / FLOAT_FILE)
-    equalized = (folder / _EQUALIZED_FILE).exists() or _EQUALIZED_FILE in context.get("files", ())
-    model = read_model(folder / _EQUALIZED_FILE) if equalized else original
-    if not _describes(plan, model.graph):
+    is_equalized = (folder / _EQUALIZED_FILE).exists() or _EQUALIZED_FILE in context.get("files", ())
+    equalized = read_model(folder / _EQUALIZED_FILE) if is_equalized else None
+    if not _describes(plan, (equalized or original).graph):
         raise UserError(f"{folder / _PLAN_FILE} and {folder / FLOAT_FILE} are from different builds.")
-    return QuantizedModel(original, model, plan), _config_of(folder)
+    return Loaded(original, original, plan, equalized), _config_of(folder)
 
 
 def with_saved_preprocessing(config: BuildConfig) -> BuildConfig:

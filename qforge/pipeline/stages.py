@@ -1,4 +1,4 @@
-"""A build, stage by stage."""
+"""A build, stage by stage. `_run_stages` is the whole flow."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -7,34 +7,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.build_data import open_data
 from qforge.analysis.judge import appoint_judges
-from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config import BuildConfig, validate
 from qforge.core import events
-from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, QDQ_FILE
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, CURVES_FOLDER, QDQ_FILE
 from qforge.core.errors import CheckFailed, explaining_lack_of_memory
 from qforge.core.files import write_json
+from qforge.core.graph import Sample
+from qforge.core.plan import QuantPlan
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
 from qforge.engine.verify import verify
 from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
-from qforge.lowering.compiler import compile_model
-from qforge.models import resolve_model
+from qforge.lowering.compiler import Compiled, compile_model
 from qforge.pipeline.loading import at_shapes
 from qforge.pipeline.manifest import files_in
 from qforge.pipeline.output_folder import staging
 from qforge.pipeline.planned_files import planned_files
-from qforge.pipeline.preflight import prepare
+from qforge.pipeline.preflight import Prepared, prepare
 from qforge.pipeline.protecting import account, widths_are_the_users
 from qforge.pipeline.quantizing import find_plan
-from qforge.pipeline.saved_build import QuantizedModel, refuse_overwriting_sources, with_saved_preprocessing
+from qforge.pipeline.saved_build import refuse_overwriting_sources, save_build
+from qforge.quant.auto.search import Outcome
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import expendable, write_findings
-from qforge.report.page import Build, write_report
+from qforge.report.page import write_report
 from qforge.report.records import Stopwatch, build_context
 from qforge.report.tensorboard import TensorBoardSink
 from qforge.reuse import reusing
@@ -61,7 +64,7 @@ def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildRes
         with (
             staging(folder, planned_files(config)) as stage,
             reusing(folder / CHECKPOINT_FOLDER, config.cache, config.plugins, config.resume),
-            closing(TensorBoardSink(folder / "tensorboard")) as curves,
+            closing(TensorBoardSink(folder / CURVES_FOLDER)) as curves,
             events.listening(curves),
             tf32(False),
             explaining_lack_of_memory(),
@@ -79,50 +82,57 @@ def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildRes
 def check(config: BuildConfig) -> None:
     """Raises what `build` would about the config and the model, without data, a device or a file written."""
     with events.listening(ConsoleSink()):
-        config = with_saved_preprocessing(resolve_model(validate(config)))
+        config = validate(config)
         prepared = prepare(replace(config, onnx_opt=replace(config.onnx_opt, save_tensors_data=False)))
-        events.note(f"{config.input} can be built for {prepared.target.scheme.name}.")
+        events.note(f"{prepared.config.input} can be built for {prepared.target.scheme.name}.")
 
 
 def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]) -> dict[str, Any]:
-    with clock("frontend"):
-        device = open_device(config.quant.device)
-        config = with_saved_preprocessing(resolve_model(config))
-        prepared = prepare(config)
-        target, original = prepared.target, Network(prepared.model, device)
+    with clock("frontend"):  # with protection by structure
+        device, prepared = open_device(config.quant.device), prepare(config)
+        config, target, original = prepared.config, prepared.target, Network(prepared.loaded.model, device)
     with clock("data"):
-        data = open_data(config, original, calibrates=prepared.quantized is None)
-        refuse_unfit_data(config, original, data.calibration, data.held_out)
+        data = open_data(config, original, calibrates=prepared.loaded.plan is None)
     with clock("verify"):
-        if data.few:
-            verify(original, data.few[:_VERIFIED_SAMPLES])
+        verify(original, data.few[:_VERIFIED_SAMPLES])
         judges = appoint_judges(original, data, config, prepared.metric)
-    with clock("quantize"):
-        network, outcome = find_plan(config, prepared, original, data, judges, stage)
-        plan = outcome.plan
+    with clock("quantize"):  # with protection by measurement: the one loop, through the judges
+        network, outcome = find_plan(prepared, original, data, judges, stage)
     with clock("export"):
-        quantized = QuantizedModel(original.model, network.model, plan)
-        quantized.save(stage)
-        qdq = to_qdq(network.model, plan)
-        save_model(portable(qdq, plan), stage / QDQ_FILE)
+        handoff = _export(prepared, network.model, outcome.plan, data.few, stage)
     with clock("hand-off"):
-        samples = data.few or [made_up_sample(network.model, plan)]
-        steps = list(target.write_handoff(Handoff(config, network.model, plan, qdq, samples), stage) or ())
+        steps = target.write_handoff(handoff, stage) or ()
     with clock("lower"):
-        compiled, reshaped = None, partial(at_shapes, config, target, quantized)
-        if prepared.hardware:
-            compiled = compile_model(network.model, plan, reshaped, config, prepared.hardware, samples, stage)
-            steps += [*write_c_if_asked(compiled.program, config, stage / "c"), compiled.next_step]
+        compiled = _lower(prepared, handoff, stage)
     with clock("evaluate"):
-        figures = dict(compiled.metrics) if compiled else {}
-        if not prepared.quantized:
-            figures["protection"] = account(
-                prepared.unprotected, network.model, outcome, config.quant, target
-            )
-        program = compiled.program if compiled else None
-        assessment = Assessment(config.quant, target.scheme, data, judges, network, plan, program)
-        metrics = write_findings(config, assessment, outcome, figures, stage)
+        assessment = Assessment(config.quant, target.scheme, data, judges, network, outcome.plan, compiled)
+        metrics = write_findings(config, assessment, outcome, _protection(prepared, network, outcome), stage)
     with clock("report"), expendable("report.html"):
-        write_report(Build(config, assessment, compiled, metrics, warnings, steps), stage)
+        write_report(config, assessment, metrics, warnings, steps, stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
     return metrics
+
+
+def _export(prepared: Prepared, model: ir.Model, plan: QuantPlan, few: list[Sample], stage: Path) -> Handoff:
+    save_build(prepared.loaded.model, model, plan, stage)
+    qdq = to_qdq(model, plan)
+    save_model(portable(qdq, plan), stage / QDQ_FILE)
+    return Handoff(prepared.config, model, plan, qdq, few or [made_up_sample(model, plan)])
+
+
+def _lower(prepared: Prepared, handoff: Handoff, stage: Path) -> Compiled | None:
+    if prepared.hardware is None:
+        return None
+    config, model, plan = prepared.config, handoff.float_model, handoff.plan
+    reshaped = partial(at_shapes, config, prepared.target, prepared.loaded.model, model, plan)
+    compiled = compile_model(model, plan, reshaped, config, prepared.hardware, handoff.samples, stage)
+    in_c = write_c_if_asked(compiled.program, config, stage / "c")
+    return replace(compiled, next_steps=[*in_c, *compiled.next_steps])
+
+
+def _protection(prepared: Prepared, network: Network, outcome: Outcome) -> dict[str, Any]:
+    """Its entry in the metrics. Scales that came with the model were not protected by us."""
+    loaded, settings = prepared.loaded, prepared.config.quant
+    if loaded.plan:
+        return {}
+    return {"protection": account(loaded.unprotected, network.model, outcome, settings, prepared.target)}

@@ -125,17 +125,13 @@ def _class_type(
         [dtype for node in producers if (dtype := precision[node].output)],
         [precision[node].input for node in readers if not _shares(node) or precision[node].insists],
         [
-            dtype if dtype == FP32 else IntType(dtype.bits, dtype.signed and not _is_product(node))
+            dtype if dtype == FP32 else IntType(dtype.bits, dtype.signed and node.op_type != "MatMul")
             for node in producers
             if (dtype := precision[node].input)
         ],
         [default] if readers else [FP32],
     )
     return max(next(filter(None, choices)), key=lambda dtype: (dtype.bits, not dtype.signed))
-
-
-def _is_product(node: ir.Node) -> bool:
-    return node.op_type == "MatMul"
 
 
 def _sources(members: list[ir.Value]) -> list[ir.Value]:

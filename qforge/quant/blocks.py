@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from qforge.core.graph import has_weights, name_of
 from qforge.core.op_traits import ACTIVATIONS, GLOBAL_MEANS
-from qforge.core.operands import is_float
+from qforge.core.operands import activations_read, is_float
 
 
 @dataclass(frozen=True)
@@ -94,5 +94,4 @@ def _split(whole: Block, cuts: list[int]) -> list[Block]:
 
 
 def _read_by(nodes: Sequence[ir.Node]) -> list[str]:
-    values = (value for node in nodes for value in node.inputs)
-    return list(dict.fromkeys(name_of(value) for value in values if value and value.const_value is None))
+    return list(dict.fromkeys(name for node in nodes for name in activations_read(node)))

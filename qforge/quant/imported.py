@@ -16,7 +16,7 @@ from qforge.core.editing import Editor, made_by, remove_dead_code
 from qforge.core.errors import UserError
 from qforge.core.fused_ops import define_fused_ops
 from qforge.core.graph import DQ, Q, name_of, npu_nodes
-from qforge.core.op_traits import ABSORBS_CLAMP, MOVES_DATA
+from qforge.core.op_traits import ABSORBS_CLAMP, MOVES_DATA, op_set
 from qforge.core.operands import data_inputs, is_float
 from qforge.core.origins import describe
 from qforge.core.plan import Edge, Grid, LayerWeights, QuantPlan
@@ -29,14 +29,7 @@ from qforge.frontend.structure import flatten
 from qforge.quant.imported_constants import ConstantImporter, parameters_of
 
 _OPERATOR_FORM_PREFIXES = ("QLinear", "DynamicQuantize", "QOrdered")
-_OPERATOR_FORM = (
-    "ConvInteger",
-    "MatMulInteger",
-    "MatMulIntegerToFloat",
-    "MatMulNBits",
-    "QGemm",
-    "QAttention",
-)
+_OPERATOR_FORM = op_set("ConvInteger MatMulInteger MatMulIntegerToFloat MatMulNBits QGemm QAttention")
 
 
 def import_qdq(

@@ -88,10 +88,6 @@ def spelt(setting: bool | float | str) -> str:
     return setting if isinstance(setting, str) else json.dumps(setting)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def score(value: float | None) -> str:
     return "not a number" if value is None else f"{value:.4g}"
 

@@ -26,9 +26,9 @@ def write_findings(
     config: BuildConfig, assessment: Assessment, outcome: Outcome, figures: dict[str, Any], folder: Path
 ) -> dict[str, Any]:
     """Returns what `metrics.json` holds, `figures` included."""
-    model, plan = assessment.network.model, assessment.plan
+    model, plan, compiled = assessment.network.model, assessment.plan, assessment.compiled
     metrics = assessment.scores() | {"wide_macs": wide_macs(model.graph, plan), "layers": {}, "diagnoses": []}
-    metrics |= {"sizes": weight_sizes(model, plan)} | figures
+    metrics |= {"sizes": weight_sizes(model, plan)} | (compiled.metrics if compiled else {}) | figures
     with expendable("The errors by layer"):
         metrics["layers"] = assessment.errors_by_layer()
     if config.model_type == ModelType.ONNX:  # no setting changes scales that were given

@@ -9,6 +9,7 @@ from rich.cells import cell_len
 
 from qforge.analysis.layers import LayerError
 from qforge.analysis.node_types import node_types, written_type
+from qforge.core.files import write_text
 from qforge.core.graph import name_of, shape_of
 from qforge.core.operands import is_float
 from qforge.core.plan import QuantPlan
@@ -84,5 +85,4 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str
 
 
 def _write(path: Path, lines: list[str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    write_text(path, "\n".join(lines) + "\n")

@@ -4,17 +4,15 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qforge.analysis.assessment import Assessment
 from qforge.analysis.distribution import DRAWN_WEIGHTS
 from qforge.analysis.survey import DRAWN_PER_SAMPLE
-from qforge.config.schema import BuildConfig
+from qforge.config.schema import BuildConfig, EvalConfig
 from qforge.config.tree import to_data
 from qforge.core.next_step import NextStep
-from qforge.lowering.compiler import Compiled
 from qforge.models import DEMO
 from qforge.models.named import models_folder
 from qforge.quant.similarity import HEALTHY_DB
@@ -32,27 +30,22 @@ from qforge.runtime.instructions import Memory
 _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
 
 
-@dataclass(frozen=True)
-class Build:
-    config: BuildConfig
-    assessment: Assessment
-    compiled: Compiled | None
-    metrics: dict[str, Any]
-    """What `metrics.json` holds."""
-    warnings: Sequence[str]
-    steps: Sequence[NextStep]
-
-
-def write_report(build: Build, folder: Path) -> None:
+def write_report(
+    config: BuildConfig,
+    assessment: Assessment,
+    metrics: dict[str, Any],
+    warnings: Sequence[str],
+    steps: Sequence[NextStep],
+    folder: Path,
+) -> None:
     """Writes the page beside the build's other files, and tells TensorBoard the same."""
-    config, metrics, compiled = build.config, build.metrics, build.compiled
-    as_data, layers = to_data(config), LayerView(build.assessment)
+    as_data, layers, compiled = to_data(config), LayerView(assessment), assessment.compiled
     without_paths = PathHider(as_data)
     settings, defaults = settings_of(as_data), settings_of(to_data(BuildConfig()))
     page = render(
         "report.html",
         model=_model_name(config),
-        target=build.assessment.scheme.name,
+        target=assessment.scheme.name,
         method=settings["quant"],
         metrics=metrics,
         outputs=model_outputs(metrics),
@@ -60,8 +53,8 @@ def write_report(build: Build, folder: Path) -> None:
         tiles=list(tiles(metrics)),
         protection=protection_lines(metrics),
         advice=without_paths(metrics["diagnoses"]),
-        warnings=without_paths(list(build.warnings)),
-        steps=build.steps,
+        warnings=without_paths(list(warnings)),
+        steps=[*steps, *(compiled.next_steps if compiled else ())],
         layers=layers,
         errors=_error_chart(layers),
         precisions=_precisions(layers),
@@ -70,7 +63,7 @@ def write_report(build: Build, folder: Path) -> None:
         changed={key: without_paths(value) for key, value in settings.items() if value != defaults.get(key)},
         drawn={"weights": DRAWN_WEIGHTS, "activations": DRAWN_PER_SAMPLE},
         healthy_db=HEALTHY_DB,
-        **_of_the_task(build, folder),
+        **_of_the_task(assessment, metrics, config.eval, folder),
         Memory=Memory,
         decibels=_decibels,
         shell=shlex.join,
@@ -79,17 +72,17 @@ def write_report(build: Build, folder: Path) -> None:
     emit_dashboards(as_data, metrics, layers)
 
 
-def _of_the_task(build: Build, folder: Path) -> dict[str, Any]:
-    judges, verdict = build.assessment.judges, build.assessment.verdict
+def _of_the_task(
+    assessment: Assessment, metrics: dict[str, Any], settings: EvalConfig, folder: Path
+) -> dict[str, Any]:
+    judges, verdict = assessment.judges, assessment.verdict
     if not (judges and verdict):
         return {"box_charts": [], "pictures": []}
     scores = verdict.scores
-    names = dict(enumerate(build.config.eval.class_names)) | (
-        scores.boxes.labels.names if scores.boxes else {}
-    )
+    names = dict(enumerate(settings.class_names)) | (scores.boxes.labels.names if scores.boxes else {})
     return {
         "box_charts": [*precision_charts(scores), *score_charts(scores.gallery)],
-        "classes": sorted(build.metrics.get("classes", ()), key=lambda each: each["map"] - each["float_map"]),
+        "classes": sorted(metrics.get("classes", ()), key=lambda each: each["map"] - each["float_map"]),
         "gallery": scores.gallery,
         "pictures": write_pictures(judges.final, scores, names, folder),
     }

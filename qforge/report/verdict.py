@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from qforge.report.figures import MAP_TITLES, counted, figures_of, model_outputs, score, size
+from qforge.core.messages import counted
+from qforge.report.figures import MAP_TITLES, figures_of, model_outputs, score, size
 
 HEADLINES = {
     "good": "Good: the model still does its job",

@@ -18,7 +18,6 @@ from qforge.core.messages import explaining_os_errors
 from qforge.runtime.decoding import decode
 from qforge.runtime.encoding import encode
 from qforge.runtime.executable import Executable
-from qforge.runtime.program import Program
 
 FORMAT_VERSION = 1
 SIGNATURE = b"\x89QFX\r\n\x1a\n"  # as in PNG, a transfer in text mode cannot leave this intact
@@ -36,11 +35,6 @@ def save_executable(executable: Executable, path: Path) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.write(_HEADER.pack(SIGNATURE, FORMAT_VERSION, hashlib.sha256(archive).digest()))
         file.write(archive)
-
-
-def load_program(source: Path | str | bytes) -> Program:
-    """Just the integer graph, at the main shapes."""
-    return load_executable(source).groups[0].program
 
 
 def load_executable(source: Path | str | bytes) -> Executable:

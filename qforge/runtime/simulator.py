@@ -8,6 +8,7 @@ import numpy as np
 
 from qforge.core.errors import UserError, did_you_mean
 from qforge.core.graph import Sample, TensorSpec
+from qforge.core.walking import reachable
 from qforge.runtime.kernels import execute
 from qforge.runtime.program import Op, Program
 
@@ -73,20 +74,17 @@ def run_layer(program: Program, output: str, known: Mapping[str, np.ndarray]) ->
 
 
 def _ops_needed(program: Program, wanted: Collection[str], known: Collection[str]) -> list[Op]:
-    positions: set[int] = set()
-    pending = list(wanted)
-    while pending:
-        name = pending.pop()
+    def sources(name: str) -> tuple[str, ...]:
         if name in known or name in program.constants:
-            continue
+            return ()
         if name not in program.tensors:
             raise UserError(f"The program has no tensor {name!r}.{did_you_mean(name, program.layer_outputs)}")
         if name not in program.producers:
             raise UserError(f"The input {name!r} is needed but was not given.")
-        if (position := program.producers[name]) not in positions:
-            positions.add(position)
-            pending += program.ops[position].inputs
-    return [program.ops[position] for position in sorted(positions)]
+        return program.ops[program.producers[name]].inputs
+
+    needed = set(reachable(wanted, sources)).difference(known, program.constants)
+    return [program.ops[position] for position in sorted(program.producers[name] for name in needed)]
 
 
 def _checked_feed(spec: TensorSpec, feeds: Sample) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qforge.config.gx import GX_CORES
 from qforge.config.schema import BuildConfig, HardwareType
@@ -13,17 +13,23 @@ if TYPE_CHECKING:
 
 Factory = Callable[[BuildConfig], "Target"]
 
+_CLASSES = {"axera": "axera:AxeraTarget", "ascend": "ascend.target:AscendTarget", "gx": "gx:GxTarget"}
+VENDORS: dict[str, str] = {
+    **{name: "axera" for name in HardwareType if name.startswith(("AX", "M"))},
+    **{name: "ascend" for name in HardwareType if "ASCEND" in name},
+    **dict.fromkeys(GX_CORES, "gx"),
+}
+"""For each chip, its vendor, after which the hand-off's folder is named."""
 
-def _loaded_on_use(home: str) -> Factory:
+
+def target_class(vendor: str) -> Any:
     """A build needs only its own target, and `qforge op` none. Each is slow to import."""
-    return lambda config: resolve_name(f"qforge.targets.{home}")(config)
+    return resolve_name(f"qforge.targets.{_CLASSES[vendor]}")
 
 
 _factories: dict[str, Factory] = {
-    **{name: _loaded_on_use("axera:AxeraTarget") for name in HardwareType if name.startswith(("AX", "M"))},
-    **{name: _loaded_on_use("ascend.target:AscendTarget") for name in HardwareType if "ASCEND" in name},
-    **dict.fromkeys(GX_CORES, _loaded_on_use("gx:GxTarget")),
-    "GENERIC": _loaded_on_use("generic:generic_target"),
+    **dict.fromkeys(VENDORS, lambda config: target_class(VENDORS[config.target_hardware.upper()])(config)),
+    "GENERIC": lambda config: resolve_name("qforge.targets.generic:generic_target")(config),
 }
 
 

@@ -33,7 +33,8 @@ def made_up_sample(model: ir.Model, plan: QuantPlan) -> Sample:
 
 def write_cpu_part(model: ir.Model, folder: Path) -> list[NextStep]:
     """The nodes that the chip leaves to the CPU, if there are any, as a float model of their own."""
-    return save_cpu_part(host_model(model), folder) if any(map(made_on_cpu, model.graph.outputs)) else []
+    outputs = list(filter(made_on_cpu, model.graph.outputs))
+    return save_cpu_part(host_model(model, outputs), folder) if outputs else []
 
 
 def save_cpu_part(serialized: bytes, folder: Path) -> list[NextStep]:

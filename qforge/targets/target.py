@@ -1,6 +1,6 @@
 """What the pipeline asks of a chip. The defaults describe one without limits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +40,8 @@ class Target:
 
     needs_program = False
     """Whether an op that our lowering lacks stops the build, and does not merely cost it the .qfx."""
+    handoff_files: Sequence[str] = ()
+    """What it always writes into its folder. A clash with the user's files is found before the work."""
 
     def __init__(
         self, scheme: Scheme, limits: Sequence[Limit] = (), hardware: Hardware | None = NOMINAL
@@ -67,6 +69,11 @@ class Target:
     def write_handoff(self, build: Handoff, folder: Path) -> Sequence[NextStep] | None:
         """Writes what the vendor's compiler reads into a subfolder of `folder`. May say what to do next."""
         return None
+
+    @staticmethod
+    def compiled_models(folder: Path) -> Iterable[Path]:
+        """What the vendor's tool has made of the hand-off in `folder`, if the user ran it."""
+        return ()
 
     def _failures(self, graph: ir.Graph) -> dict[ir.Node, str]:
         return {

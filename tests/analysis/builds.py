@@ -14,8 +14,8 @@ from qforge.config.validation import checked
 from qforge.frontend.reference import ReferenceSession
 from qforge.pipeline import stages
 from qforge.runtime import simulator
-from qforge.runtime.program_file import load_program
 from tests.export.models import as_written
+from tests.programs import load_program
 
 
 @dataclass

@@ -34,7 +34,6 @@ from qforge.lowering import lower
 from qforge.lowering.compiler import check_compiler_settings, compile_model
 from qforge.lowering.schedule import schedule
 from qforge.pipeline.loading import at_shapes, load_input
-from qforge.pipeline.saved_build import QuantizedModel
 from qforge.quant.equalize.regions import Region
 from qforge.quant.equalize.rescaler import Rescaler
 from qforge.runtime.bin_files import run_files
@@ -70,9 +69,7 @@ class Build:
         self.plan = plan_for(self.model, self.sample, weights=weights)
         with events.listening(heard := events.Recorder()):
             check_compiler_settings(self.config, original)
-            reshaped = partial(
-                at_shapes, self.config, ANY_CHIP, QuantizedModel(original, self.model, self.plan)
-            )
+            reshaped = partial(at_shapes, self.config, ANY_CHIP, original, self.model, self.plan)
             compiled = compile_model(
                 self.model, self.plan, reshaped, self.config, hardware, [self.sample], folder
             )

@@ -12,10 +12,11 @@ from qforge.frontend import canonicalize
 from qforge.frontend.reference import ReferenceSession
 from qforge.lowering import lower, why_unsupported
 from qforge.lowering.qdq import for_nominal_npu
-from qforge.runtime.program_file import load_program, save_executable
+from qforge.runtime.program_file import save_executable
 from qforge.runtime.simulator import compute, run, run_layer, run_with_processors
 from tests.layer_agreement import assert_layers_agree
 from tests.lowering.plans import S8, S16, U8, U16, model_of, plan_for, proto_of, sample_for
+from tests.programs import load_program
 
 
 def plan_of(weights=None, **grids):

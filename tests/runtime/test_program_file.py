@@ -9,9 +9,10 @@ import pytest
 from qforge.core.errors import UserError
 from qforge.lowering.qdq import for_nominal_npu
 from qforge.runtime.instructions import Memory, Region
-from qforge.runtime.program_file import load_executable, load_program, save_executable
+from qforge.runtime.program_file import load_executable, save_executable
 from qforge.runtime.simulator import run
 from tests.lowering.plans import sample_for
+from tests.programs import load_program
 
 
 def test_a_loaded_program_is_the_saved_one(built, tmp_path):

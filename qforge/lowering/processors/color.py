@@ -4,6 +4,7 @@ import math
 
 from qforge.config.schema import ColorSpace, CSCMode, InputProcessor
 from qforge.core.errors import UserError
+from qforge.core.messages import counted
 from qforge.data.preprocessing import CHANNELS, channel_order
 from qforge.runtime.processors import Demosaic, YuvToColor
 
@@ -59,8 +60,8 @@ def unconverted_color(processor: InputProcessor, channels: int | None) -> list[s
         )
     elif channels is not None and CHANNELS.get(source, channels) != channels:
         warnings.append(
-            f"src_format is {source}, but only YUV and RAW are converted. Feed the model's own {channels} "
-            f"channel{'s' * (channels > 1)} at run time."
+            f"src_format is {source}, but only YUV and RAW are converted. Feed the model's own "
+            f"{counted(channels, 'channel')} at run time."
         )
     if processor.csc_mode is not CSCMode.NoCSC and not source.is_yuv:
         warnings.append(f"csc_mode has no effect, since src_format is {source} and not YUV.")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from qforge.config.schema import DataType, LayerConfig, QuantConfig
 from qforge.core.graph import FUSED_DOMAIN, name_of, npu_outputs
 from qforge.core.op_traits import SHARES_GRID
-from qforge.core.operands import data_inputs
+from qforge.core.operands import activations_read, data_inputs
 from qforge.core.plan import Edge, IntType
 from qforge.core.scheme import Integers, Scheme
 from qforge.frontend import original_op_types
@@ -172,7 +172,7 @@ class Choices:
         for node, wanted in types.items():
             if alike[node.op_type, wanted] == present[node.op_type]:
                 op_types[wanted].add(node.op_type)
-            elif _is_fused(node) and len(read := _activations_read(node)) == 1:
+            elif _is_fused(node) and len(read := activations_read(node)) == 1:
                 end = [name_of(node.outputs[0])]
                 by_tensors.append(LayerConfig(start_tensor_names=read, end_tensor_names=end, **vars(wanted)))
             else:
@@ -187,7 +187,3 @@ class Choices:
 def _is_fused(node: ir.Node) -> bool:
     """Whether the op is ours, as a LayerNormalization is where the model had it written out."""
     return node.domain == FUSED_DOMAIN or node.op_type not in original_op_types(node)
-
-
-def _activations_read(node: ir.Node) -> list[str]:
-    return [name_of(value) for value in node.inputs if value and value.const_value is None]

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.graph import attribute, constant_of, input_at, name_of
+from qforge.core.naming import all_values
 from qforge.quant.equalize.regions import Region
 
 
@@ -63,11 +64,7 @@ class Rescaler:
         model = self._model.clone()
         graph = model.graph
         nodes = {node.name: node for node in graph}
-        taken = {
-            *graph.initializers,
-            *(v.name for v in graph.inputs),
-            *(v.name for n in graph for v in n.outputs),
-        }
+        taken = {value.name for value in all_values(model)}
         for (original, index), data in self._changed.items():
             node = nodes[original.name]
             old = node.inputs[index]

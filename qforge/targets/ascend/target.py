@@ -64,6 +64,8 @@ def _opset_limit(missing_ops: Sequence[str]) -> Limit:
 
 
 class AscendTarget(Target):
+    handoff_files = ("model.deploy.onnx", "model.float.onnx", "record.txt", "atc.sh")
+
     def __init__(self, config: BuildConfig) -> None:
         family = config.target_hardware.upper()
         scheme = Scheme(
@@ -92,3 +94,7 @@ class AscendTarget(Target):
 
     def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
         return write_handoff(build, self._soc, self._operators, folder / "ascend")
+
+    @staticmethod
+    def compiled_models(folder: Path) -> list[Path]:
+        return list(folder.rglob("*.om"))

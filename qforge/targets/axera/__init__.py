@@ -26,6 +26,10 @@ from qforge.targets.target import Handoff, Target
 
 class AxeraTarget(Target):
     needs_program = True  # types are chosen by its latency
+    handoff_files = (
+        *("model.qdq.onnx", "pulsar2.json", "build.sh"),
+        *("model.float.onnx", "pulsar2.float.json", "build.float.sh"),
+    )
 
     def __init__(self, config: BuildConfig) -> None:
         self.chip = chip = CHIPS[config.target_hardware.upper()]
@@ -43,6 +47,10 @@ class AxeraTarget(Target):
     def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
         config = replace(build.config, target_hardware=self.chip.name)
         return write_handoff(replace(build, config=config), self.chip, folder / "axera")
+
+    @staticmethod
+    def compiled_models(folder: Path) -> list[Path]:
+        return [*folder.rglob("*.axmodel"), folder.parent / "compiled.axmodel"]
 
 
 def _latency_ms(config: BuildConfig, hardware: Hardware, model: ir.Model, plan: QuantPlan) -> float:

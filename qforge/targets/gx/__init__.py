@@ -1,8 +1,10 @@
 """NationalChip's NPUs, which are reached through their compiler, gxnpuc."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import onnx_ir as ir
+import yaml
 
 from qforge.config.schema import BuildConfig
 from qforge.core import events
@@ -11,7 +13,7 @@ from qforge.core.graph import attribute, on_cpu
 from qforge.core.limits import Limit
 from qforge.core.next_step import NextStep
 from qforge.core.rewriting import Replacement, apply_rules, rule
-from qforge.targets.gx.compiler import find_compiler
+from qforge.targets.gx.compiler import CONFIG_FILE, find_compiler
 from qforge.targets.gx.cores import CORES, LIMITS
 from qforge.targets.gx.handoff import write_handoff
 from qforge.targets.gx.lowering import RULES, freeze
@@ -24,6 +26,8 @@ _TRANSLATED = Limit("listed-op", LIMITS["listed-op"], lambda node: node.op_type 
 
 
 class GxTarget(Target):
+    handoff_files = ("model.pb", CONFIG_FILE, "interface.json")
+
     def __init__(self, config: BuildConfig) -> None:
         self.config, self.core = config, CORES[config.target_hardware.upper()]
         super().__init__(self.core.scheme(config.gx))
@@ -44,6 +48,14 @@ class GxTarget(Target):
     def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
         step = write_handoff(build, self.core, self.compiler, folder / "gx")
         return [step, *write_cpu_part(build.float_model, folder / "gx")]
+
+    @staticmethod
+    def compiled_models(folder: Path) -> list[Path]:
+        """gxnpuc's model is C source, under the name that its config gives."""
+        with suppress(OSError, yaml.YAMLError, LookupError, TypeError):
+            name = yaml.safe_load((folder / CONFIG_FILE).read_bytes())["OUTPUT_FILE"]
+            return [path for path in folder.iterdir() if path.name == name]
+        return []
 
     def _failures(self, graph: ir.Graph) -> dict[ir.Node, str]:
         return freeze(graph, self.core).failures

@@ -13,13 +13,13 @@ from qforge.config.validation import validate
 from qforge.core.errors import UserError
 from qforge.pipeline import stages
 from qforge.runtime import simulator
-from qforge.runtime.program_file import load_program
 from qforge.targets import select_target
 from qforge.targets.ascend.operators import debug_case, describe_file, load_definitions
 from qforge.targets.ascend.target import LIMITS
 from tests.analysis.builds import normal, project, sqnr, weights
 from tests.export.models import as_written
 from tests.graphs import parse
+from tests.programs import load_program
 from tests.targets.ascend.chip import attributes, run_deploy
 
 ODD_NAME = 'it\'s "层"'

@@ -12,8 +12,7 @@ from qforge.core import events
 from qforge.core.errors import did_you_mean
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.attribute_values import attribute_value
-from qforge.targets.ascend.operators.file_kinds import FileKind, require_kind
-from qforge.targets.ascend.operators.json_file import Field, parse_json, read_operator_file
+from qforge.targets.ascend.operators.json_file import Field
 
 MAX_CASE_BYTES = 2 << 30
 MAX_TENSORS = 256
@@ -103,12 +102,6 @@ class Case:
             )
         lines += [f"  attr    {each.name} {each.type} = {each.value!r}" for each in self.attributes]
         return "\n".join(map(str.rstrip, lines))
-
-
-def load_case(path: Path) -> Case:
-    root = parse_json(path, read_operator_file(path))
-    require_kind(root, FileKind.DEBUG_CASE)
-    return read_case(root)
 
 
 def read_case(root: Field) -> Case:

@@ -11,13 +11,14 @@ from qforge.core import events
 from qforge.core.errors import CheckFailed
 from qforge.core.files import file_stems
 from qforge.core.marks import mark, refuse_replacing
-from qforge.targets.ascend.operators.case import load_case
+from qforge.core.messages import counted
 from qforge.targets.ascend.operators.case_data import case_arrays
-from qforge.targets.ascend.operators.chips import DEFAULT_CHIP, chip_family
 from qforge.targets.ascend.operators.comparison import Comparison, compare
 from qforge.targets.ascend.operators.launching import Launch
+from qforge.targets.ascend.operators.loading import load_case
 from qforge.targets.ascend.operators.rendering import write_files
 from qforge.targets.ascend.operators.sources import find_sources
+from qforge.targets.ascend.operators.vocabulary import DEFAULT_CHIP, chip_family
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ def debug_case(path: Path, options: DebugOptions | None = None) -> list[Comparis
         arrays = case_arrays(case, Path(scratch) / "data", options.timeout)
         launch = Launch(case, sources, Path(scratch), chip, options.block_num)
         outputs, blocks = launch.run(arrays, options.timeout)
-    events.note(
-        f"Ran {case.kernel_name} in {blocks} block{'s' * (blocks > 1)} on the CPU stand-in for {chip}."
-    )
+    events.note(f"Ran {case.kernel_name} in {counted(blocks, 'block')} on the CPU stand-in for {chip}.")
     tensors = case.tensors
     if options.output_dir:
         generated = {

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from qforge.core.messages import counted
+
 
 @dataclass(frozen=True)
 class TensorDefinition:
@@ -49,7 +51,7 @@ class OperatorDefinition:
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([f"{self.op_type}: {count} type combination{'s' * (count > 1)}", *lines])
+        return "\n".join([f"{self.op_type}: {counted(count, 'type combination')}", *lines])
 
 
 def _distinct(names: tuple[str, ...]) -> str:

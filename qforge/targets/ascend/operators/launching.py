@@ -17,9 +17,9 @@ from qforge.core.errors import CheckFailed, UserError
 from qforge.targets.ascend.operators import vocabulary
 from qforge.targets.ascend.operators.case import DTYPES, Case, Parameter
 from qforge.targets.ascend.operators.child_process import run_limited
-from qforge.targets.ascend.operators.chips import ARCHITECTURES
 from qforge.targets.ascend.operators.rendering import cpp_literal, render
 from qforge.targets.ascend.operators.sources import Sources
+from qforge.targets.ascend.operators.vocabulary import ARCHITECTURES
 
 INCLUDE_FOLDER = Path(__file__).with_name("include")
 USUAL_BLOCKS = 8

@@ -7,9 +7,9 @@ from typing import Any
 
 from qforge.core.errors import UserError, did_you_mean
 from qforge.targets.ascend.operators import vocabulary
-from qforge.targets.ascend.operators.chips import DEFAULT_CHIP, chip_family
 from qforge.targets.ascend.operators.definition import AttributeDefinition, OperatorDefinition
 from qforge.targets.ascend.operators.rendering import cpp_literal, render, write_files
+from qforge.targets.ascend.operators.vocabulary import DEFAULT_CHIP, chip_family
 
 _FRAMEWORK_FILES = {
     "onnx": {"onnx_plugin/{}_plugin.cc": "onnx_plugin.cc"},

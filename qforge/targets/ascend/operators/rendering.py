@@ -3,32 +3,13 @@
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from qforge.core.errors import UserError
 from qforge.core.files import replacing
 from qforge.core.messages import explaining_os_errors
-
-
-def render(template: str, **values: Any) -> str:
-    return _environment().get_template(f"{template}.j2").render(values)
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["cpp"] = cpp_literal
-    return environment
+from qforge.core.templates import templates_in
 
 
 def cpp_literal(value: Any) -> str:
@@ -44,6 +25,13 @@ def cpp_literal(value: Any) -> str:
             plain = set(range(32, 127)) - set(b'"\\?')
             return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in value.encode()) + '"'
     return "{" + ", ".join(map(cpp_literal, value)) + "}"
+
+
+_ENVIRONMENT = templates_in(Path(__file__).with_name("templates"), cpp=cpp_literal)
+
+
+def render(template: str, **values: Any) -> str:
+    return _ENVIRONMENT.get_template(f"{template}.j2").render(values)
 
 
 def write_files(folder: Path, files: Mapping[str, str | bytes]) -> None:

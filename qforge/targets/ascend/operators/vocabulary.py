@@ -1,6 +1,11 @@
-"""The names that operator definitions use for types and layouts, and their spellings."""
+"""The names that operator definitions use for chips, types and layouts, and their spellings."""
 
 import re
+
+from qforge.core.errors import UserError
+
+DEFAULT_CHIP = "ascend910b"
+ARCHITECTURES = {"ascend310p": 2002, "ascend910b": 2201, "ascend310b": 3002}
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _REAL = ("float16", "float32", "double", *_INTEGERS)
@@ -85,3 +90,11 @@ def snake_case(op_type: str) -> str:
 def ge_type(dtype: str) -> str:
     """The type's name in CANN's host code."""
     return "ge::DT_" + {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}.get(dtype, dtype.upper())
+
+
+def chip_family(name: str) -> str:
+    """Also takes one chip's name, as in Ascend910B3 or msopgen's ai_core-ascend310p1."""
+    family = re.sub(r"^ai_core-|[1-4]$", "", name.lower())
+    if family not in ARCHITECTURES:
+        raise UserError(f"The chip {name!r} is not of the families {', '.join(ARCHITECTURES)}.")
+    return family

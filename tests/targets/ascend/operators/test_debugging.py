@@ -5,10 +5,11 @@ import pytest
 
 from qforge.core.errors import CheckFailed, UserError
 from qforge.targets.ascend.operators import DebugOptions, debug_case, describe_file, write_case
-from qforge.targets.ascend.operators.case import DTYPES, load_case
+from qforge.targets.ascend.operators.case import DTYPES
 from qforge.targets.ascend.operators.case_data import case_arrays
 from qforge.targets.ascend.operators.comparison import compare
 from qforge.targets.ascend.operators.launching import cpp_type
+from qforge.targets.ascend.operators.loading import load_case
 from tests.targets.ascend.operators.cases import save, save_add_case, save_case, scalar, tensor
 
 X = {"name": "x", "dtype": "float16", "param_type": "input", "shape": [2], "data_file": "x.bin"}

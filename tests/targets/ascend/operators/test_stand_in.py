@@ -5,8 +5,9 @@ import pytest
 
 from qforge.core.errors import CheckFailed
 from qforge.targets.ascend.operators import DebugOptions, debug_case
-from qforge.targets.ascend.operators.case import DTYPES, load_case
+from qforge.targets.ascend.operators.case import DTYPES
 from qforge.targets.ascend.operators.launching import Launch
+from qforge.targets.ascend.operators.loading import load_case
 from qforge.targets.ascend.operators.sources import find_sources
 from tests.targets.ascend.operators.cases import save_case, tensor
 

@@ -3,20 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import jinja2
-
+from qforge.core.templates import templates_in
 from qforge.runtime import elementary
-from qforge.targets.generic.c import syntax
+from qforge.targets.generic.c.syntax import label, stored_type, text
 
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-    auto_reload=False,
-)
-_ENVIRONMENT.filters.update(text=syntax.text, label=syntax.label, stored_type=syntax.stored_type)
+_ENVIRONMENT = templates_in(Path(__file__).parent, text=text, label=label, stored_type=stored_type)
 _ENVIRONMENT.globals.update(elementary=elementary)
 
 
