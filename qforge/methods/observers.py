@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from qforge.core.plan import IntType
+from qforge.engine.compiled.kernel import Kernel
+from qforge.engine.compiled.language import Array, Code, Number
 from qforge.quant.observers import HistogramObserver, Observer, grid_for, register_observer
 
 register_observer("MinMax")(Observer)
@@ -35,17 +37,43 @@ class LeastError(HistogramObserver):
 
         def best(ranges: list[tuple[float, float]]) -> tuple[float, float]:
             grids = [grid_for(low, high, dtype) for low, high in ranges]
-            scale, zero = torch.tensor([(grid.scale, grid.zero_point) for grid in grids]).T[..., None]
-            rounded = (values / scale).round().clamp(dtype.qmin - zero, dtype.qmax - zero) * scale
-            return ranges[
-                int(((rounded - values).abs().div(unit).pow(constants.error_power) @ weights).argmin())
-            ]
+            scale, zero = torch.tensor([(grid.scale, grid.zero_point) for grid in grids]).T
+            bounds, errors = (dtype.qmin - zero, dtype.qmax - zero), torch.empty(len(grids))
+            _errors(
+                len(grids), values, weights, scale, *bounds, errors, 1 / unit, float(constants.error_power)
+            )
+            return ranges[int(errors.argmin())]
 
         low, high = best([(self.low * shrink, self.high * shrink) for shrink in shrinks])
         if self.low < 0 < self.high and not dtype.signed:
             low, high = best([(self.low * shrink, high) for shrink in shrinks])
             low, high = best([(low, self.high * shrink) for shrink in shrinks])
         return low, high
+
+
+@Kernel
+def _errors(
+    code: Code,
+    values: Array,
+    counts: Array,
+    scale: Array,
+    lowest: Array,
+    highest: Array,
+    errors: Array,
+    per_unit: Number,
+    power: Number,
+) -> None:
+    """A part is one grid."""
+    grid, total = code.part, code.sum(code.zero)
+    for applies, raised in (
+        (power.equals(2), lambda error: error * error),
+        (abs(power - 2) > 0, lambda error: (error.log() * power).exp()),
+    ):
+        with code.when(applies):
+            for i in code.range(0, values.shape[0]):
+                rounded = (values[i] / scale[grid]).round().clamp(lowest[grid], highest[grid]) * scale[grid]
+                total.add(counts[i] * raised((abs(rounded - values[i]) * per_unit).clamp(1e-18)))
+    errors[grid] = total.total
 
 
 @register_observer("KL")
