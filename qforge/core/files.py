@@ -33,7 +33,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(data: object, path: Path) -> None:
-    write_text(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
+    """For a build's staging folder, where no file needs to appear whole."""
+    text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def sha256_of(path: Path) -> str:

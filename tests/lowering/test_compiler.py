@@ -253,7 +253,7 @@ def test_an_imported_model_takes_extra_shapes(build, tmp_path):
     built = build()
     ir.save(to_qdq(built.model, built.plan), tmp_path / "qdq.onnx")
     config = replace(built.config, input=str(tmp_path / "qdq.onnx"), model_type=ModelType.QuantONNX)
-    small = lower(*at_shapes(config, ANY_CHIP, None, {"x": (1, 4, 12, 10)}))
+    small = lower(*at_shapes(config, ANY_CHIP, None, None, None, {"x": (1, 4, 12, 10)}))
     corner = run(small, {"x": built.sample["x"][:, :, :12, :10]})["y"]
     np.testing.assert_array_equal(corner[..., :10, :8], run(built.program, built.sample)["y"][..., :10, :8])
 
