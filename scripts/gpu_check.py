@@ -35,7 +35,7 @@ from qforge.quant.learning.loop import Learning
 from qforge.quant.learning.training import Training
 from qforge.quant.plan_file import load_plan
 
-SPEED_UP_GOAL, SECONDS_GOAL = 5, 30  # set for an H100, so missing one is shown but is no failure
+SPEED_UP_GOAL, SECONDS_GOAL = 5, 20  # set for an H100, so missing one is shown but is no failure
 BRECQ = ("quant=brecq", "quant.weight_bits=4")
 
 
@@ -108,6 +108,7 @@ def agreement(bench: Bench) -> Iterator[Finding]:
             f" {there.sqnr_db:.2f} dB in {there.seconds:.1f} s on {bench.device}",
             abs(here.sqnr_db - there.sqnr_db) < 1,
         )
+        yield from (Finding(warning, False) for warning in there.warnings if "Triton" in warning)
         if method == "minmax":  # a search may tip to a neighbouring candidate; extremes may not move
             worst = max(
                 abs(there.plan.groups[name].scale / g.scale - 1) for name, g in here.plan.groups.items()

@@ -178,7 +178,7 @@ class MethodSettings:
     symmetric_weights: bool = setting(True, "Weights have no zero point.")
     symmetric_activations: bool = setting(False, "Activations are signed and have no zero point.")
     memory_budget_gb: float = setting(
-        4.0, "Host memory to stay under; cached activations beyond half of it go to disk.", minimum=0
+        4.0, "Host memory to stay under. It limits cached activations and training batches.", minimum=0
     )
     enable_equalization: bool = setting(False, "Cross-layer equalisation of the weights' ranges.")
     enable_rotation: bool = setting(False, "Mix the channels between layers that have no activation between.")

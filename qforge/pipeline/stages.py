@@ -94,7 +94,7 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
     with clock("data"):
         data = open_data(config, original, calibrates=prepared.loaded.plan is None)
     with clock("verify"):
-        verify(original, data.few[:_VERIFIED_SAMPLES])
+        verify(original, data.few[:_VERIFIED_SAMPLES], config.quant.memory_budget_gb)
         judges = appoint_judges(original, data, config, prepared.metric)
     with clock("quantize"):  # with protection by measurement: the one loop, through the judges
         network, outcome = find_plan(prepared, original, data, judges, stage)
