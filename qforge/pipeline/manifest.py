@@ -37,6 +37,10 @@ def record_hashes(stage: Path) -> None:
     write_json(context, stage / CONTEXT_FILE)
 
 
+def has_hashes(context: dict[str, Any]) -> bool:
+    return _HASHES in context
+
+
 def altered(folder: Path, context: dict[str, Any], names: Iterable[str]) -> list[str]:
     """Those of the files that exist, and no longer have the hash that `context` records."""
     hashes = context.get(_HASHES, {})
@@ -55,7 +59,7 @@ def refuse_losing_files(folder: Path, written: Iterable[str]) -> None:
     ours = (
         [name for name in (*context["files"], CONTEXT_FILE) if (folder / name).is_file()] if context else []
     )
-    changed = altered(folder, context, ours) if _HASHES in context else _newer_than_their_build(folder, ours)
+    changed = altered(folder, context, ours) if has_hashes(context) else _newer_than_their_build(folder, ours)
     problems = [f"{folder / name} has been changed since qforge wrote it." for name in changed]
     for name in sorted({*written, CONTEXT_FILE} - {*ours}):
         path = folder / name

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from qforge.config.conversion import Conversion
@@ -12,12 +13,12 @@ from qforge.config.tree import from_data
 from qforge.core import events
 from qforge.core.build_files import CONTEXT_FILE, DUMP_FILE, FLOAT_FILE, PUBLISHING_FOLDER, QDQ_FILE
 from qforge.core.errors import UserError
-from qforge.core.graph import has_weights, name_of, npu_nodes, shape_of
+from qforge.core.graph import constant_of, has_weights, name_of, npu_nodes, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.frontend import save_model
 from qforge.frontend.loading import read_model
 from qforge.pipeline.loading import Loaded
-from qforge.pipeline.manifest import altered, read_context
+from qforge.pipeline.manifest import altered, has_hashes, read_context
 from qforge.quant.plan_file import load_plan, save_plan
 
 _EQUALIZED_FILE = "quant/equalized.onnx"
@@ -50,6 +51,8 @@ def load_build(config: BuildConfig) -> tuple[Loaded, BuildConfig | None]:
     equalized = read_model(folder / _EQUALIZED_FILE) if is_equalized else None
     if not _describes(plan, (equalized or original).graph):
         raise UserError(f"{folder / _PLAN_FILE} and {folder / FLOAT_FILE} are from different builds.")
+    if not has_hashes(context) and (folder / QDQ_FILE).is_file():
+        _require_same_codes(plan, folder)
     return Loaded(original, original, plan, equalized), _config_of(folder)
 
 
@@ -125,3 +128,18 @@ def _describes(plan: QuantPlan, graph: ir.Graph) -> bool:
         and {edge.node for edge in plan.edges} <= set(map(name_of, nodes))
         and all(layers.get(name) == layer.codes.shape for name, layer in plan.weights.items())
     )
+
+
+def _require_same_codes(plan: QuantPlan, folder: Path) -> None:
+    """Release 0.1.0 recorded no checksums, but its Q/DQ model holds a second copy of the weights' codes."""
+    try:
+        stored = read_model(folder / QDQ_FILE).graph.initializers
+    except UserError:
+        return  # a restart does not need that file, and writes it anew
+    for name, layer in plan.weights.items():
+        codes = constant_of(stored.get(f"{name}_weight_quantized"))
+        if codes is not None and not np.array_equal(codes.astype(np.int32), layer.codes):
+            raise UserError(
+                f"{folder / _PLAN_FILE} is damaged, or {folder / QDQ_FILE} is: the two differ in the "
+                f"weights of {name!r}. Copy or build it again."
+            )
