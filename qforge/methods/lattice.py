@@ -104,7 +104,7 @@ def _sweep(
     for stop in range(target.shape[1], 0, -size):
         rows, felt = slice(max(stop - size, 0), stop), slice(stop if is_triangular else 0, None)
         pulls.append(coupling[:, rows, felt] @ error[:, felt])
-        own = (each[:, rows] for each in (target, error, steps))
+        own = target[:, rows], error[:, rows], steps[:, rows]
         round_panel(Panel(pulls[-1], coupling[:, rows, rows], *own, lowest, highest))
     return steps, pulls
 
@@ -169,10 +169,8 @@ def _check(round_panel: Callable[[Panel], None], device: torch.device) -> None:
     )
     eighths[1].diagonal(dim1=1, dim2=2).fill_(64)
     bound = torch.full((2, PANEL - 3), 7.0, device=device)
-    ours, theirs = (
-        Panel(*eighths.to(device, copy=True), torch.zeros_like(eighths[0], device=device), -bound, bound)
-        for _ in range(2)
-    )
+    given = [*eighths.to(device), torch.zeros_like(eighths[0], device=device), -bound, bound]
+    ours, theirs = (Panel(*(tensor.clone() for tensor in given)) for _ in range(2))
     round_panel(ours)
     round_in_torch(theirs)
     if not (all(map(torch.equal, ours, theirs))):
