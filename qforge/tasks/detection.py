@@ -92,7 +92,9 @@ def _partners(boxes: Boxes, others: Boxes) -> np.ndarray:
 
 
 def _view(exact: Boxes, found: Boxes) -> BoxView:
-    """A box whose score has only crossed the line of confidence is neither lost nor new."""
+    """A box whose score has only just crossed the line of confidence is neither lost nor new."""
+    scores = exact.scores, found.scores
+    exact, found = (boxes.at(boxes.scores >= CONFIDENT / 2) for boxes in (exact, found))
     ours, theirs = exact.at(exact.scores >= CONFIDENT), found.at(found.scores >= CONFIDENT)
     partners = _partners(ours, found)
     kept, counterparts = ours.at(partners >= 0), found.at(partners[partners >= 0])
@@ -104,5 +106,5 @@ def _view(exact: Boxes, found: Boxes) -> BoxView:
         moved=(kept.at(has_moved), counterparts.at(has_moved)),
         lost=ours.at(partners < 0),
         new=new,
-        scores=(exact.scores, found.scores),
+        scores=scores,
     )

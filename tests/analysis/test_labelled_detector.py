@@ -28,7 +28,8 @@ def build(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_stock_export_needs_no_settings_to_get_its_map(tmp_path, capsys, batch):
-    result = builder(tmp_path, batch)()
+    (tmp_path / "data.yaml").write_text(f"path: held_out\nval: images\nnames: {NAMES}\n")
+    result = builder(tmp_path, batch)(f"eval.dataset={tmp_path / 'data.yaml'}")
     metrics = result.metrics
     assert metrics["verdict"] == "good" and score(metrics, ["accuracy"]) == {"map": metrics["map"]}
     assert [metrics[key] for key in ("float_map", "map", "map50")] == pytest.approx([100] * 3)

@@ -149,7 +149,7 @@ def test_so_do_masks():
 def test_a_view_tells_what_became_of_each_box():
     rows = np.array([[10 * n, 0, 10 * n + 8, 10, 0.9, n] for n in range(5)])
     changed = rows.copy()
-    changed[0, 4], changed[1, 2] = 0.2, 16  # fainter, and narrower
-    [view] = task_for({"y": rows}).views({"y": rows[:4]}, {"y": changed[[0, 1, 3, 4]]})
+    changed[0, 4], changed[1, 2], changed[2, 4] = 0.2, 16, 0.06  # fainter, narrower, and all but gone
+    [view] = task_for({"y": rows}).views({"y": rows[:4]}, {"y": changed})
     fates = (view.kept[1], view.moved[1], view.lost, view.new)
     assert [boxes.classes.tolist() for boxes in fates] == [[0, 3], [1], [2], [4]]
