@@ -21,6 +21,7 @@ _TOP1_POINTS = Limits(0.5, 1, 20)
 _MAP_POINTS = Limits(0.5, 1, 10)
 _METRIC_PERCENT = Limits(1.5, 3, 30)
 _LOWER_IS_BETTER = re.compile(r"err|loss|perplex|dist|(^|[^a-z])([wcde]er|r?mse|mae|ppl|fid|epe)([^a-z]|$)")
+_SUSPECT_GAIN = 10  # in %; rounding never helps that much, so the metric may be an error after all
 _LEAST_SKILL = 0.15  # of the way from guessing to 100%
 _LEAST_MAP50 = 5
 _FEWEST_SAMPLES = 8
@@ -135,23 +136,20 @@ def _by_labels(scores: Scores) -> Iterator[Finding]:
 
 def _by_metric(scores: Scores) -> Iterator[Finding]:
     """The first number, as a share of the float model's. An error rate is told by its name."""
-    for name, (exact, quantized) in list(scores.metric.items())[:1]:
-        if exact is None or not math.isfinite(exact):
-            return
-        if quantized is None or not math.isfinite(quantized):
-            yield Finding(
-                100, _METRIC_PERCENT, f"{name} is not a number, where the float model has {exact:.4g}"
-            )
-            return
-        is_error = _LOWER_IS_BETTER.search(name.lower()) is not None
-        # An error rate near 0 doubles easily, so it is measured against a third at least.
-        loss = 100 * (quantized - exact if is_error else exact - quantized)
-        loss /= max(abs(exact), 1 / 3 if is_error else 1e-12)
-        yield Finding(loss, _METRIC_PERCENT, f"{name} is {quantized:.4g}, against {exact:.4g} in float")
-        if (
-            loss < -_METRIC_PERCENT.ruinous / 3
-        ):  # rounding never helps that much: it may be an error after all
-            yield from _by_task(scores) if scores.task_speaks else _by_parts(scores, has_metric=False)
+    name, (exact, quantized) = next(iter(scores.metric.items()), ("", (None, None)))
+    is_error = _LOWER_IS_BETTER.search(name.lower()) is not None
+    if exact is None or not math.isfinite(exact) or not (exact or is_error):
+        return  # a score that the float model has none of cannot show a loss
+    if quantized is None or not math.isfinite(quantized):
+        yield Finding(100, _METRIC_PERCENT, f"{name} is not a number, against {exact:.4g} in float")
+        return
+    # An error rate near 0 doubles easily, so it is measured against a third at least.
+    loss = 100 * (
+        (quantized - exact) / max(abs(exact), 1 / 3) if is_error else (exact - quantized) / abs(exact)
+    )
+    yield Finding(loss, _METRIC_PERCENT, f"{name} is {quantized:.4g}, against {exact:.4g} in float")
+    if loss < -_SUSPECT_GAIN:
+        yield from _by_task(scores) if scores.task_speaks else _by_parts(scores, has_metric=False)
 
 
 def _by_parts(scores: Scores, has_metric: bool) -> Iterator[Finding]:

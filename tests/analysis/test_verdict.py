@@ -47,6 +47,7 @@ def verdict(part_db=30, offset=0, changed=None, **more):
         ({"changed": 0, "metric": {"map": (34.0, 0.0)}}, "broken"),
         ({"changed": 0, "metric": {"map": (34.0, float("nan"))}}, "broken"),
         ({"part_db": 3, "metric": {"map": (34.0, 34.0)}}, "degraded"),
+        ({"changed": 40, "metric": {"map": (0.0, 0.0)}}, "broken"),
         ({"metric": {"word_error_rate": (0.05, 0.052)}}, "good"),
         ({"metric": {"WER": (0.05, 0.04)}}, "good"),
         ({"metric": {"WER": (0.05, 0.6)}}, "broken"),
