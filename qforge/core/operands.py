@@ -8,6 +8,8 @@ import onnx_ir as ir
 from qforge.core.graph import attribute, constant_of, has_weights, input_at, name_of, shape_of
 from qforge.core.op_traits import ONLY_FIRST_INPUT_IS_DATA, PRODUCTS
 
+_TINY = 1e-3
+
 
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and bool(value.name) and value.dtype == ir.DataType.FLOAT
@@ -57,3 +59,10 @@ def einsum_labels(node: ir.Node) -> tuple[list[str], str]:
 
 def activations_read(node: ir.Node) -> list[str]:
     return [name_of(value) for value in node.inputs if value and value.const_value is None]
+
+
+def guards_a_divisor(node: ir.Node) -> bool:
+    """Whether it adds the tiny constant that keeps a divisor from zero, and that no grid or bias holds."""
+    constants = [data for value in node.inputs if (data := constant_of(value)) is not None and data.size]
+    divides = any(use.node.op_type == "Div" and use.idx == 1 for use in node.outputs[0].uses())
+    return node.op_type == "Add" and divides and any(0 < abs(data).max() < _TINY for data in constants)

@@ -22,7 +22,7 @@ class Detection(Task):
     name = "detection"
     needs = "a picture as input, and boxes laid out as YOLO's or DETR's are, or an NMS in the graph"
     fewest = 5
-    limits = Limits(7.5, 9.5, 50)
+    limits = Limits(6.5, 9, 50)
 
     def __init__(self, layout: Layout, batch: int) -> None:
         self.layout, self.reads, self._batch = layout, layout.reads, batch

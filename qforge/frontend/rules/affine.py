@@ -9,6 +9,7 @@ from qforge.core.editing import Editor, is_read, made_only_for_reader
 from qforge.core.errors import UserError
 from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
 from qforge.core.op_traits import ARITHMETIC, CONVOLUTIONS, LAYERS, NORMS, ROW_NORMS
+from qforge.core.operands import guards_a_divisor
 from qforge.core.origins import describe
 from qforge.core.rewriting import Replacement, rule
 from qforge.frontend.attention import is_mask_of
@@ -92,7 +93,7 @@ def expand_batch_normalization(node: ir.Node, edit: Editor) -> Replacement:
 def fold_into_layer_before(node: ir.Node, edit: Editor) -> Replacement:
     step = _Affine.of(node)
     layer = step and made_only_for_reader(step.x, *_CHANNEL_AXIS)
-    if not step or not layer or len(layer.outputs) > 1:
+    if not step or not layer or len(layer.outputs) > 1 or guards_a_divisor(node):
         return None
     x, weight, bias = layer.inputs[0], layer.inputs[1], input_at(layer, 2)
     weights, biases = constant_of(weight), _ZERO if bias is None else constant_of(bias)

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.editing import made_by
-from qforge.core.graph import SENTINEL, constant_of, has_weights, npu_nodes
+from qforge.core.graph import SENTINEL, constant_of, has_weights, npu_nodes, on_cpu
 from qforge.core.op_traits import (
     ARITHMETIC,
     CHOOSES,
@@ -21,14 +20,13 @@ from qforge.core.op_traits import (
     SOFTMAXES,
     SUMS,
 )
-from qforge.core.operands import data_inputs, is_any_float, is_float
+from qforge.core.operands import data_inputs, guards_a_divisor, is_any_float, is_float
 from qforge.core.walking import reachable
 from qforge.frontend.attention import mask_constants
 
 _KEEPS_WHOLE = MOVES_DATA | SUMS | CHOOSES | CLAMPS | {"Mul", "Mod", "Abs", "Neg", "Cast"}
 _CARRIES_SENTINELS = MOVES_DATA | ARITHMETIC | CHOOSES | {"Neg", "Pad", "Cast"}
 _KEEPS_SMALL = ELEMENTWISE | SHARES_GRID | {"ReduceSum", "ReduceMean", "ReduceL2", "ReduceSumSquare"}
-_TINY = 1e-3
 _COORDINATE_INPUT = {"GridSample": 1, "RoiAlign": 1, "Sin": 0, "Cos": 0}
 
 
@@ -116,12 +114,9 @@ def magnifying(graph: ir.Graph) -> set[ir.Node]:
 
 def guarded_divisions(graph: ir.Graph) -> list[ir.Node]:
     """Each Div whose divisor has a tiny constant added to it, and that Add."""
-    found = []
-    for node in npu_nodes(graph):
-        if node.op_type == "Div" and is_float(node.outputs[0]) and (guard := made_by(node.inputs[1], "Add")):
-            constants = [data for value in guard.inputs if (data := constant_of(value)) is not None]
-            found += [guard, node] * any(np.abs(data).max() < _TINY for data in constants)
-    return found
+    guards = [node for node in npu_nodes(graph) if guards_a_divisor(node)]
+    divisions = [node for guard in guards for node in guard.successors() if node.op_type == "Div"]
+    return [*guards, *(node for node in divisions if not on_cpu(node))]
 
 
 def residual_streams(graph: ir.Graph) -> set[ir.Value]:

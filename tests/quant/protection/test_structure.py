@@ -196,7 +196,9 @@ def test_the_input_of_a_logarithm_keeps_its_small_values(tmp_path):
     made = project(tmp_path, model, normal(32, x=(1, 32)))
     exact, found, metrics = results(made, target_hardware="GENERIC")
     assert reasons(metrics)["divisors and logarithms"] == "float"
-    assert all(sqnr(exact["y"], each["y"]) > 30 for each in found)
+    uniform = made.build("uniform", target_hardware="GENERIC", quant__protect=False, compiler__emit_c=False)
+    before = sqnr(exact["y"], made.run(uniform.output_dir / FILES[0])["y"])
+    assert all(sqnr(exact["y"], each["y"]) > 20 > before + 5 for each in found)
 
 
 def test_the_magnitude_of_a_spectrum_keeps_its_quiet_bins(tmp_path):
