@@ -193,12 +193,13 @@ def test_the_input_of_a_logarithm_keeps_its_small_values(tmp_path):
         }""",
         epsilon=1e-6, bank=np.repeat(np.eye(16), 2, 0), w=weights(8, 16).T,
     )  # fmt: skip
-    made = project(tmp_path, model, normal(32, x=(1, 32)))
+    loudness = np.float32(10) ** np.repeat(np.linspace(-2, 0, 16, dtype=np.float32), 2)  # 40 dB, by band
+    made = project(tmp_path, model, [{"x": (3 + each["x"] / 2) * loudness} for each in normal(32, x=(1, 32))])
     exact, found, metrics = results(made, target_hardware="GENERIC")
     assert reasons(metrics)["divisors and logarithms"] == "float"
     uniform = made.build("uniform", target_hardware="GENERIC", quant__protect=False, compiler__emit_c=False)
     before = sqnr(exact["y"], made.run(uniform.output_dir / FILES[0])["y"])
-    assert all(sqnr(exact["y"], each["y"]) > 20 > before + 5 for each in found)
+    assert all(sqnr(exact["y"], each["y"]) > 30 > 15 > before for each in found)
 
 
 def test_the_magnitude_of_a_spectrum_keeps_its_quiet_bins(tmp_path):
