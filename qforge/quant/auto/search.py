@@ -109,12 +109,11 @@ class Search:
         if not goal.least:
             ladder = self._ladder(sees_weights=True)
             return ladder.mix(len(ladder.rungs))
-        quick = self._drafted(floor)
+        scores = self._drafted(floor)
         # A near miss on some of the samples may be chance, and widening for nothing is dear.
-        is_near = goal.is_default and quick["headroom_db"] > -_NEAR_DB
-        if goal.met_by(quick) or (
-            is_near and goal.met_by(self._referee.scores(self._drafts.calibrated(floor).plan))
-        ):
+        if goal.is_default and -_NEAR_DB < scores["headroom_db"] < 0:
+            scores = self._referee.scores(self._drafts.calibrated(floor).plan)
+        if goal.met_by(scores):
             return floor
         return self._climb(self._ladder(sees_weights=False), self._drafted)
 
@@ -196,21 +195,16 @@ class Search:
             source: each for source, each in self._noise.items() if sees_weights or source.part != "weight"
         }
         room, caution = {name: budget - self._narrowest[name] for name, budget in self._budgets.items()}, 1
-        while (
-            True
-        ):  # prices leave out the nodes that only move data, so the room shrinks until the real plan fits
+        # Prices leave out the nodes that only move data, so the room shrinks until the real plan fits.
+        while True:
             ladder = Ladder(self._choices, self._prices, noise, room)
             spent = self._spent(ladder.mix(len(ladder.rungs))) if room else {}
-            if not (
-                excess := {
-                    name: spent[name] - most for name, most in self._budgets.items() if spent[name] > most
-                }
-            ):
+            excess = {name: spent[name] - most for name, most in self._budgets.items() if spent[name] > most}
+            if not excess:
                 return ladder
             for name, amount in excess.items():
-                room[name] = (
-                    min(room[name], sum(rung.spends[name] for rung in ladder.rungs)) - amount * caution
-                )
+                priced = sum(rung.spends[name] for rung in ladder.rungs)
+                room[name] = min(room[name], priced) - amount * caution
             caution *= 2
 
     @cached_property
