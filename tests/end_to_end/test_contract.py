@@ -164,7 +164,8 @@ def test_check_writes_nothing(qforge, pulsar2_file):
 
 
 def test_tensorboard_gets_a_curve_for_each_block_and_the_error_of_each_layer(qforge):
-    qforge(*TINY, "quant=adaround", FEW_STEPS, "output_dir=out")
+    unjudged = "quant.finetune.holdout=0"  # so that no block stops halfway
+    qforge(*TINY, "quant=adaround", FEW_STEPS, unjudged, "output_dir=out")
     runs = EventMultiplexer().AddRunsFromDirectory("out/tensorboard").Reload()
     run, _result = sorted(runs.Runs())
     assert [point.step for point in runs.Tensors(run, "AdaRound/stem/reconstruction")] == [1, 2, 3, 4]

@@ -53,10 +53,10 @@ def test_training_first_moves_the_caches_and_then_halves_its_batch(monkeypatch, 
     monkeypatch.setattr(Storage, "leave_device", leave_device)
     fail_when(monkeypatch, Training, "step", lambda self: len(*list(self._batch.inputs.values())[:1]) > 2)
     plan_for(settings_for("brecq"))
-    halved, learned, *_ = heard.notes
+    halved, *later = heard.notes
     assert leave_device.call_count >= 2
     assert "batches of 2" in halved
-    assert " dB " in learned
+    assert any(" dB " in note for note in later)
 
 
 def test_learning_fits_wherever_one_sample_does(monkeypatch, heard):
