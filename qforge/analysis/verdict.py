@@ -115,7 +115,7 @@ def _decibels(ratio: float) -> float:
 
 def _by_task(scores: Scores) -> Iterator[Finding]:
     if scores.task and scores.task_speaks:
-        yield Finding(scores.tally.loss, scores.task.limits, scores.task.describe(scores.tally))
+        yield Finding(scores.task.loss(scores.tally), scores.task.limits, scores.task.describe(scores.tally))
     detector, outlines = scores.task, scores.outlines
     if isinstance(detector, Detection) and detector.layout.outline and outlines.count >= detector.fewest:
         text = f"the {detector.layout.outline.name} agree to {outlines.agreement:.1f}%"

@@ -7,7 +7,7 @@ import numpy as np
 
 from qforge.core.graph import Sample
 from qforge.core.op_traits import LAYERS, SOFTMAXES
-from qforge.tasks.decisions import Decider, are_scores
+from qforge.tasks.decisions import Decider, are_scores, expected_loss
 from qforge.tasks.task import Evidence, Limits, Tally, Task
 from qforge.tasks.views import DecisionView
 
@@ -47,10 +47,13 @@ class Classification(Task):
             len(chances), int((self.decide(exact) == self.decide(found)).sum()), float(chances.sum())
         )
 
+    def loss(self, tally: Tally) -> float:
+        return expected_loss(tally)
+
     def describe(self, tally: Tally) -> str:
         return (
             f"{tally.agreement:.1f}% of the classes are the same, "
-            f"and {100 - tally.loss:.1f}% are expected to be in the long run"
+            f"and {100 - self.loss(tally):.1f}% are expected to be in the long run"
         )
 
     def views(self, exact: Sample, found: Sample) -> list[DecisionView]:

@@ -1,8 +1,11 @@
 """Choosing the best of a row of scores, which classifiers and sequence models both do."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+
+from qforge.tasks.task import Tally
 
 _LEAST_PROBABILITY = 1e-6
 _PEAKED = 1.25
@@ -67,3 +70,9 @@ def _margins(rows: np.ndarray, winners: np.ndarray) -> tuple[np.ndarray, np.ndar
     others[places, winners] = -np.inf
     rivals = others.argmax(-1)
     return rows[places, winners] - others[places, rivals], rivals
+
+
+def expected_loss(tally: Tally) -> float:
+    """The estimate, unless so many decisions did change that it is too low by two standard errors."""
+    changed = tally.count - tally.agreed
+    return max(tally.loss, 100 * (changed - 2 * math.sqrt(changed)) / tally.count)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qforge.core.graph import Sample
 from qforge.core.op_traits import NORMS, SOFTMAXES
-from qforge.tasks.decisions import Decider, are_probabilities
+from qforge.tasks.decisions import Decider, are_probabilities, expected_loss
 from qforge.tasks.task import Evidence, Limits, Tally, Task
 
 _BLANK_SHARE = 0.3
@@ -41,10 +41,13 @@ class Sequence(Task):
         both = (each[self.reads[0]].swapaxes(0, self._time_first * 1) for each in (exact, found))
         return sum(map(self._compare_one, *both), Tally())
 
+    def loss(self, tally: Tally) -> float:
+        return expected_loss(tally)
+
     def describe(self, tally: Tally) -> str:
         return (
             f"{tally.agreement:.1f}% of the {'tokens' if self._blank is None else 'strings'} are the same, "
-            f"and {100 - tally.loss:.1f}% are expected to be in the long run"
+            f"and {100 - self.loss(tally):.1f}% are expected to be in the long run"
         )
 
     def _compare_one(self, exact: np.ndarray, found: np.ndarray) -> Tally:

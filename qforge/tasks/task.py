@@ -107,7 +107,7 @@ class Task(ABC):
     needs: ClassVar[str] = "other outputs"
     """The outputs that it can read, for the message when there are none."""
     limits: Limits
-    """Of `Tally.loss`."""
+    """Of `loss`."""
     fewest: ClassVar[int] = 1
     """With a smaller `Tally.count` it cannot tell, and the outputs are judged as plain tensors."""
     reads: list[str]
@@ -121,6 +121,10 @@ class Task(ABC):
     @abstractmethod
     def compare(self, exact: Sample, found: Sample) -> Tally:
         """One sample, in the float model and in the quantized one."""
+
+    def loss(self, tally: Tally) -> float:
+        """What `limits` are held against."""
+        return tally.loss
 
     @abstractmethod
     def describe(self, tally: Tally) -> str:

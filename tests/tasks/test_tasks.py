@@ -53,6 +53,12 @@ def test_the_chance_of_a_changed_class_comes_to_the_share_that_changes(noise):
     assert tally.loss == pytest.approx(100 - tally.agreement, rel=0.25)
 
 
+def test_many_changed_decisions_overrule_a_low_estimate():
+    task = task_for({"logits": PEAKED[:, 0]})
+    assert task.loss(Tally(count=1000, agreed=900, lost=10)) == pytest.approx(8)  # 100 less 2·√100, of 1,000
+    assert task.loss(Tally(count=10, agreed=9, lost=0.1)) == pytest.approx(1)
+
+
 def test_a_probability_is_a_decision_at_one_half():
     exact, found = np.array([[0.9], [0.55], [0.1]]), np.array([[0.8], [0.45], [0.1]])
     tally = task_for({"y": exact}, "Sigmoid").compare({"y": exact}, {"y": found})
