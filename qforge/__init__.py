@@ -1,6 +1,6 @@
 """Post-training quantization and NPU compilation of ONNX models.
 
-These names are the whole public interface; see docs/python.md. Each loads on first use, as torch takes
+These names are the whole public interface (docs/reference/python.md). Each loads on first use, as torch takes
 seconds to import.
 """
 

@@ -1,4 +1,4 @@
-"""Writes docs/config.md from the schema. Run it after changing a setting."""
+"""Writes docs/reference/config.md from the schema. Run it after changing a setting."""
 
 import json
 from fnmatch import fnmatchcase
@@ -9,7 +9,7 @@ from qforge.config.inert import INERT
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import OPEN_NAMES, Setting, settings_of, to_data, walk
 
-PAGE = Path(__file__).parents[1] / "docs" / "config.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 
 INTRODUCTION = """\
 # Settings

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the tables of the engine, the simulator and the targets.
+"""Writes docs/reference/operators.md from the tables of the engine, the simulator and the targets.
 
 Run it after adding an op or a limit. A test fails while the page is stale.
 """
@@ -19,7 +19,7 @@ from qforge.targets.axera.chips import CHIPS
 from qforge.targets.axera.limits import limits_of
 from qforge.targets.rewrites import REWRITES
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
 LISTED_OPS = {op_type for chip in CHIPS.values() for op_type in chip.ops}
 
 TEMPLATE = """\
@@ -63,7 +63,7 @@ and pools have one to three spatial axes. Also refused, by name:
 - LRN with an even `size`
 
 The engine is tested on ONNX's own backend cases for these ops.
-[backend_exceptions.py](../tests/engine/ops/backend_exceptions.py) lists the ones it fails, and why.
+[backend_exceptions.py](../../tests/engine/ops/backend_exceptions.py) lists the ones it fails, and why.
 
 ## Limits of the Axera chips
 

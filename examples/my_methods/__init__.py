@@ -1,1 +1,1 @@
-"""A researcher's own methods, outside qforge. See docs/extending.md."""
+"""A researcher's own methods, outside qforge. See docs/reference/extending.md."""

@@ -108,7 +108,7 @@ class Judge:
             return BoxLabels.of(task, samples.truth, self._float_results())
         events.warn(
             "eval.dataset has labelled objects, but the model is not judged as a detector, so there is no "
-            "mAP. A head that qforge does not know takes a small decoder: see docs/extending.md."
+            "mAP. A head that qforge does not know takes a small decoder: see docs/reference/extending.md."
         )
         return None
 

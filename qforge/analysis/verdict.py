@@ -1,4 +1,4 @@
-"""Whether a quantized model still does its job. docs/analysis.md gives the grounds for each limit."""
+"""Whether a quantized model still does its job. See docs/reference/analysis.md."""
 
 import math
 import re

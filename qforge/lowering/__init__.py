@@ -1,4 +1,4 @@
-"""From the canonical graph and its plan to the integer graph. docs/runtime.md has the arithmetic."""
+"""From the canonical graph and its plan to the integer graph. See docs/reference/runtime.md."""
 
 from qforge.lowering import ops  # noqa: F401  (fills the table of rules)
 from qforge.lowering.integer_graph import lower

@@ -1,4 +1,4 @@
-"""How long each instruction takes, when nothing holds it up. docs/cost-model.md explains the terms."""
+"""How long each instruction takes, when nothing holds it up. See docs/reference/cost-model.md."""
 
 import math
 from collections.abc import Sequence

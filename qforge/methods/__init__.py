@@ -1,4 +1,4 @@
-"""The built-in methods. They register through the same hooks as a plug-in's; see docs/extending.md."""
+"""The built-in methods. They use the same hooks as a plug-in's; see docs/reference/extending.md."""
 
 from qforge.methods import (
     adaround,

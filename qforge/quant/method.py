@@ -47,7 +47,9 @@ class Registry(dict[str, type[Any]]):
 
         def add(method: type[_Kind]) -> type[_Kind]:
             if getattr(method, "chosen_by", None) != self._key:
-                raise UserError(f"{name} is not of a kind that {self._key} takes; see docs/extending.md.")
+                raise UserError(
+                    f"{name} is not of a kind that {self._key} takes; see docs/reference/extending.md."
+                )
             self[name] = method
             method.name = vars(method).get("name") or name
             return method

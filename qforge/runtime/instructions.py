@@ -1,4 +1,4 @@
-"""The instruction set, as plain data. docs/backend.md describes the machine that runs it."""
+"""The instruction set, as plain data. docs/reference/backend.md describes the machine that runs it."""
 
 import math
 from dataclasses import dataclass

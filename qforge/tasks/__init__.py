@@ -59,7 +59,9 @@ def choose_task(name: str, evidence: Evidence) -> Task | None:
     if task := named.recognise(evidence, told=True):
         return task
     found = ", ".join(f"{output!r} {list(evidence.shape(output))}" for output in evidence.outputs)
-    hook = " A detector's unknown head takes a small decoder: see docs/extending.md." * (named is Detection)
+    hook = " A detector's unknown head takes a small decoder: see docs/reference/extending.md." * (
+        named is Detection
+    )
     raise UserError(
         f"eval.task: {name} needs {named.needs}, but the model gives {found}. "
         f"eval.task=tensors judges any outputs, and eval.metric takes your own score.{hook}"

@@ -71,8 +71,10 @@ def test_a_metric_can_ask_where_the_photo_lies(build, monkeypatch):
 
 
 def documented(name):
-    """Runs the code on docs/extending.md that registers this name."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.DOTALL)
+    """Runs the code on docs/reference/extending.md that registers this name."""
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/extending.md").read_text("utf-8"), re.DOTALL
+    )
     exec(next(code for code in blocks if f'("{name}")' in code), {})
     return f"eval.task={name}", "plugins=[json]"
 

@@ -1,4 +1,4 @@
-"""What docs/python.md promises. `python scripts/pin_interface.py` adds to the pin."""
+"""What docs/reference/python.md promises. `python scripts/pin_interface.py` adds to the pin."""
 
 import re
 import subprocess
@@ -19,12 +19,12 @@ def test_nothing_is_lost_and_no_python_name_is_added_unawares():
 
 
 def test_the_manual_lists_every_name():
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     assert [name for name in qforge.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_the_manual_and_the_examples_use_only_public_names():
-    pages = [path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    pages = [path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))]
     sources = [code for page in pages for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL)]
     code = "\n".join(
         [*sources, *(path.read_text(encoding="utf-8") for path in ROOT.glob("examples/**/*.py"))]

@@ -1,4 +1,4 @@
-"""docs/extending.md shows the files of examples/, and all that it shows runs."""
+"""docs/reference/extending.md shows the files of examples/, and all that it shows runs."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from tests.methods.test_equalizers import after_an_uneven_layer, equalized
 from tests.quant.models import every_layer, residual
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/extending.md").read_text(encoding="utf-8")
 FILES = dict(re.findall(r"^`(\S+)`\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
 COMMANDS = re.findall(r"```sh\n(.*)\n```", PAGE)
 SNIPPETS = [

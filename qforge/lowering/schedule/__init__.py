@@ -1,4 +1,4 @@
-"""From the integer graph to instructions for one NPU. docs/backend.md explains the steps."""
+"""From the integer graph to instructions for one NPU. docs/reference/backend.md explains the steps."""
 
 from qforge.lowering.schedule.scheduler import schedule
 

@@ -217,5 +217,5 @@ def test_the_ascend_keys_warn_on_another_target(built, heard):
 
 
 def test_the_manual_lists_every_limit():
-    page = (Path(__file__).parents[3] / "docs/ascend.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/ascend.md").read_text(encoding="utf-8")
     assert [limit.name for limit in LIMITS if f"| `{limit.name}` | {limit.text} |" not in page] == []

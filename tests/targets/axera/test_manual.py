@@ -5,7 +5,7 @@ from scripts.axera_manual import manual
 
 
 def test_the_page_is_current():
-    page = Path(__file__).parents[3] / "docs" / "axera.md"
+    page = Path(__file__).parents[3] / "docs/reference/axera.md"
     assert page.read_text(encoding="utf-8") == manual(), "run python scripts/axera_manual.py"
 
 

@@ -157,6 +157,8 @@ def test_the_memory_table_is_printed_on_request(tmp_path, heard):
 
 def test_the_manual_names_every_op_and_limit():
     words = set(
-        re.findall(r"[\w-]+", (Path(__file__).parents[3] / "docs" / "gx.md").read_text(encoding="utf-8"))
+        re.findall(
+            r"[\w-]+", (Path(__file__).parents[3] / "docs/reference/gx.md").read_text(encoding="utf-8")
+        )
     )
     assert {*RULES, *LIMITS} <= words

@@ -1,4 +1,4 @@
-"""A program as dependency-free C99 that gives the simulator's bytes. docs/c.md describes the result."""
+"""A program as dependency-free C99 that gives the simulator's bytes. See docs/reference/c.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
