@@ -16,22 +16,29 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/write_config_docs.py from qforge/config/. Edit those, not this page. -->
 
-Every setting of a build. Pulsar2's keep their names and defaults. The defaults here are those before any
-`quant=` preset. One setting can be given in three ways, which [cli.md](cli.md) describes:
+This page lists every setting of a build, with its default before any preset is applied. Settings that Pulsar2 also has
+keep its names and defaults. You can give a setting as `quant.weight_bits=4`, as the flag `--quant.weight_bits 4` of
+`qforge build`, or as `{"quant": {"weight_bits": 4}}` in a [config file](cli.md#config-files).
 
-| Where | Example |
-|---|---|
-| A Hydra override | `qforge quant.calibration_method=MSE` |
-| A flag | `qforge build --quant.calibration_method MSE` |
-| A config file | `{"quant": {"calibration_method": "MSE"}}` |
-
-A heading that ends in `[]` describes one entry of a list. Lists of entries have no flags.
+A bold row starts a section. One that ends in `[]` is a list, and the rows under it are the keys of each entry. Such
+lists have no flags.
 """
+
+GENERAL = "General"
+# The page's tables after the general one, each with the top-level sections that it holds.
+TABLES = {
+    "calibration": ["calibration"],
+    "eval": ["eval"],
+    "quant": ["quant"],
+    "Processors": ["input_processors", "output_processors", "const_processors", "*op_processors"],
+    "compiler": ["compiler"],
+    "Targets": ["ascend", "gx", "rockchip", "hexagon"],
+}
 
 CONSTANTS_INTRODUCTION = """\
 ## Algorithm constants
 
-No build should need these. They are keys so that research on a method can sweep them.
+No build should need to change these. They are settings so that research on a method can sweep them.
 """
 
 # Under `quant`. What a user has a reason to set is listed with its section.
@@ -55,40 +62,53 @@ TYPE_NAMES = {
 
 
 def render() -> str:
-    parts = [INTRODUCTION, "## Top level\n", table("", settings_of(BuildConfig))]
+    rows: dict[str, list[str]] = {title: [] for title in (GENERAL, *TABLES)}
+    rows[GENERAL] += [
+        row(key, key, each) for key, each in settings_of(BuildConfig).items() if not each.is_section
+    ]
     described: dict[Any, str] = {}
     for key, setting in walk():
-        if not setting.is_section:
-            continue
-        parts += [f"## {key}{'[]' if setting.is_list else ''}\n", f"{meaning(key, setting)}\n"]
-        first = described.setdefault(setting.kind, key)
-        usual = {
-            name: each for name, each in settings_of(setting.kind).items() if not is_constant(f"{key}.{name}")
-        }
-        if first != key:
-            parts.append(f"It has the settings of `{first}`.\n")
-        elif usual:
-            parts.append(table(f"{key}.", usual))
-        if len(usual) < len(settings_of(setting.kind)):
-            parts.append(
-                f"{'The rest' if usual else 'They'} are [algorithm constants](#algorithm-constants).\n"
-            )
-    constants = {key: setting for key, setting in walk() if is_constant(key)}
-    return "\n".join([*parts, CONSTANTS_INTRODUCTION, table("", constants)])
+        if setting.is_section:
+            rows[table_of(key)] += section_rows(key, setting, described.setdefault(setting.kind, key))
+    constants = [row(key, key, setting) for key, setting in walk() if is_constant(key)]
+    tables = [f"## {title}\n\n{table(each)}" for title, each in rows.items()]
+    return "\n".join([INTRODUCTION, *tables, CONSTANTS_INTRODUCTION, table(constants)])
+
+
+def table_of(key: str) -> str:
+    top = key.partition(".")[0]
+    titles = (title for title, patterns in TABLES.items() if any(fnmatchcase(top, each) for each in patterns))
+    return next(titles, GENERAL)
+
+
+def section_rows(key: str, section: Setting, first_of_its_kind: str) -> list[str]:
+    name = f"**`{key}{'[]' if section.is_list else ''}`**"
+    if first_of_its_kind != key:
+        return [f"| {name} | | | {meaning(key, section)} It has the keys of `{first_of_its_kind}`. |"]
+    rows = [
+        row(field if is_in_list(key) else f"{key}.{field}", f"{key}.{field}", each)
+        for field, each in settings_of(section.kind).items()
+        if not each.is_section and not is_constant(f"{key}.{field}")
+    ]
+    return [f"| {name} | | | {meaning(key, section)} |", *rows] if rows else []
+
+
+def is_in_list(key: str) -> bool:
+    return any(each.is_list and f"{key}.".startswith(f"{name}.") for name, each in walk())
 
 
 def is_constant(key: str) -> bool:
     return any(fnmatchcase(key, f"quant.{pattern}") for pattern in CONSTANTS)
 
 
-def table(prefix: str, settings: dict[str, Setting]) -> str:
-    rows = ["| Setting | Values | Default | Meaning |", "|---|---|---|---|"]
-    for name, setting in settings.items():
-        if not setting.is_section:
-            default = "unset" if setting.default is None else f"`{json.dumps(to_data(setting.default))}`"
-            cells = (f"`{name}`", values(prefix + name, setting), default, meaning(prefix + name, setting))
-            rows.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
-    return "\n".join(rows) + "\n"
+def table(rows: list[str]) -> str:
+    return "\n".join(["| Setting | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
+
+
+def row(name: str, key: str, setting: Setting) -> str:
+    default = "unset" if setting.default is None else f"`{json.dumps(to_data(setting.default))}`"
+    cells = (f"`{name}`", values(key, setting), default, meaning(key, setting))
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def values(key: str, setting: Setting) -> str:

@@ -11,8 +11,8 @@ GX_CORES = ("GRUS", "LEO", "LEO_MPE", "APUS")
 class GxConfig:
     compiler: str = setting(
         "auto",
-        "The path of gxnpuc; `auto` to look on PATH and in the cache; `none` to only write its inputs. "
-        "It runs code, so no config file may set it.",
+        "The path of gxnpuc. `auto` looks for it, and `none` only writes its inputs. No config file may set"
+        " it.",
     )
     time_limit: float = setting(600.0, "The seconds that one run of gxnpuc may take.", minimum=0.01)
     memory_info: bool = setting(False, "Print gxnpuc's table of memory by op.")
@@ -24,7 +24,9 @@ class GxConfig:
     conv2d_compress: bool = setting(True, "GRUS: store convolutions' weights in 8 bits.")
     compress_quant_bits: int = setting(8, "LEO: the bits of a compressed weight.", minimum=4, maximum=8)
     compress_type: str = setting(
-        "LINEAR", "LEO: how weights are compressed. We model LINEAR only.", choices=("LINEAR", "GAUSSIAN")
+        "LINEAR",
+        "LEO: how weights are compressed. qforge models only `LINEAR`.",
+        choices=("LINEAR", "GAUSSIAN"),
     )
     fp16_out_ops: list[str] = setting([], "GRUS: the outputs to write in FP16, not FP32.")
     space_optimization: int = setting(0, "LEO: 1 trades speed for memory.", minimum=0, maximum=1)

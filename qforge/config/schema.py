@@ -46,23 +46,35 @@ _TENSOR_FORMATS = ("AutoColorSpace", "BGR", "RGB", "GRAY", "RGBA")
 
 @dataclass
 class OnnxOptimizeOption:
-    disable_onnx_optimization: bool = setting(False, "Skip the optional graph rewrites.")
-    enable_onnxsim: bool = setting(False, "Simplify the model with OnnxSlim first.")
-    model_check: bool = setting(False, "Run ONNX's full checker on the model.")
-    disable_transformation_check: bool = setting(
-        False, "Skip comparing the rewritten graph with the original."
+    disable_onnx_optimization: bool = setting(
+        False, "Skip the optional graph rewrites, such as fusing activations."
     )
-    save_tensors_data: bool = setting(False, "Keep weights in a file beside the graph.")
+    enable_onnxsim: bool = setting(
+        False, "Simplify the model with OnnxSlim first, unless it has over 1 GiB of weights."
+    )
+    model_check: bool = setting(False, "Run ONNX's full checker on the input model.")
+    disable_transformation_check: bool = setting(
+        False, "Do not compare the rewritten graph's outputs with the original's."
+    )
+    save_tensors_data: bool = setting(
+        False, "Keep the rewritten weights on disk, in `<work_dir>/frontend/tensors.data`."
+    )
 
 
 @dataclass
 class InputQuantConfig:
-    tensor_name: str = setting(DEFAULT, "The model input; DEFAULT is each one without an entry of its own.")
-    calibration_dataset: str = setting("", "A tar, tar.gz or zip archive of samples, or a folder.")
-    calibration_format: DataFormat = setting(DataFormat.Image, "What one member of the dataset is.")
-    calibration_size: int = setting(32, "The most samples to use; -1 for all.", minimum=-1)
-    calibration_mean: list[float] = setting([], "Subtracted from each channel of an image (0..255 scale).")
-    calibration_std: list[float] = setting([], "Divides each channel of an image, after the mean.")
+    tensor_name: str = setting(
+        DEFAULT, "The input that this entry is for. `DEFAULT` covers all that have no entry."
+    )
+    calibration_dataset: str = setting("", "The folder, archive or list that holds the samples.")
+    calibration_format: DataFormat = setting(DataFormat.Image, "The kind of file that each sample is.")
+    calibration_size: int = setting(32, "The most samples to use, or -1 for all.", minimum=-1)
+    calibration_mean: list[float] = setting(
+        [], "Subtracted from each channel of an image, whose pixels are 0 to 255."
+    )
+    calibration_std: list[float] = setting(
+        [], "Divides each channel of an image, after the mean is subtracted."
+    )
 
 
 @dataclass
@@ -72,112 +84,149 @@ class LayerConfig:
     op_type: str = setting("", "Selects every layer of one op type.")
     op_types: list[str] = setting([], "Selects every layer of these op types.")
     start_tensor_names: list[str] = setting(
-        [], "Selects a subgraph from these tensors; DEFAULT is the inputs."
+        [], "Selects the layers from these tensors on. `DEFAULT` means the model's inputs."
     )
-    end_tensor_names: list[str] = setting([], "Where that subgraph ends; DEFAULT is the outputs.")
-    data_type: DataType | None = setting(None, "Type of the layers' inputs.", choices=_ACTIVATION_TYPES)
-    output_data_type: DataType | None = setting(
-        None, "Type of the layers' outputs.", choices=_ACTIVATION_TYPES
+    end_tensor_names: list[str] = setting(
+        [], "Where that selection ends. `DEFAULT` means the model's outputs."
     )
-    weight_data_type: DataType | None = setting(None, "Type of the layers' weights.")
+    data_type: DataType | None = setting(
+        None, "The type of the selected layers' inputs.", choices=_ACTIVATION_TYPES
+    )
+    output_data_type: DataType | None = setting(None, "The type of their outputs.", choices=_ACTIVATION_TYPES)
+    weight_data_type: DataType | None = setting(None, "The type of their weights.")
 
 
 @dataclass
 class QuantConfig(MethodSettings):
-    input_configs: list[InputQuantConfig] = setting([], "Calibration data for each model input.")
-    layer_configs: list[LayerConfig] = setting(
-        [], "Types for chosen layers. Name beats op type beats subgraph."
-    )
-    calibration_method: str = setting("MinMax", "How activation ranges are chosen.")
+    input_configs: list[InputQuantConfig] = setting([], "Calibration data for each input separately.")
+    layer_configs: list[LayerConfig] = setting([], "Types for the layers that you select.")
+    calibration_method: str = setting("MinMax", "How each activation's range is chosen.")
     precision_analysis: bool = setting(False, "Write a table that compares each layer with the float model.")
     precision_analysis_method: PrecisionAnalysisMethod = setting(
-        PrecisionAnalysisMethod.PerLayer, "Feed each layer float inputs, or let errors accumulate."
+        PrecisionAnalysisMethod.PerLayer, "Show each layer's own error, or the error accumulated so far."
     )
     precision_analysis_mode: PrecisionAnalysisMode = setting(
-        PrecisionAnalysisMode.Reference, "Analyse the fake-quantized model, or the integer program."
+        PrecisionAnalysisMode.Reference, "Analyse the Q/DQ model, or the integer program."
     )
-    input_sample_dir: str = setting("", "A folder of `.bin` inputs for the precision analysis.")
-    highest_mix_precision: bool = setting(False, "Give every layer the widest type that the target has.")
+    input_sample_dir: str = setting("", "A folder with one sample for the precision analysis.")
+    highest_mix_precision: bool = setting(
+        False, "Give every activation the widest integer type that the target has."
+    )
     conv_bias_data_type: DataType = setting(
-        DataType.S32, "Type of convolution biases.", choices=("S32", "FP32")
+        DataType.S32,
+        "`S32` rounds a convolution's bias to input scale × weight scale.",
+        choices=("S32", "FP32"),
     )
     ln_scale_data_type: DataType = setting(
-        DataType.FP32, "Type of LayerNormalization's scale.", choices=("FP32", "S32", "U32")
+        DataType.FP32, "The type of LayerNormalization's scale.", choices=("FP32", "S32", "U32")
     )
     refine_weight_threshold: float = setting(
-        1e-6, "The least range that a channel of weights is given; -1 turns it off.", minimum=-1, maximum=1e-4
+        1e-6,
+        "The least range for a channel of weights, so that a dead one has a scale. -1 turns it off.",
+        minimum=-1,
+        maximum=1e-4,
     )
     enable_smooth_quant: bool = setting(False, "Move activation outliers into the weights (SmoothQuant).")
     smooth_quant_threshold: float = setting(
-        0.2, "The larger, the more layers are smoothed.", minimum=0, maximum=1
+        0.2,
+        "The share of the eligible tensors that are smoothed, worst outliers first.",
+        minimum=0,
+        maximum=1,
     )
     smooth_quant_strength: float = setting(
-        0.6, "The share of an outlier that the weights take.", minimum=0, maximum=1
+        0.6, "The share of an outlier that SmoothQuant moves into the weights.", minimum=0, maximum=1
     )
-    transformer_opt_level: int = setting(0, "How far transformer blocks are optimised.", minimum=0, maximum=2)
-    check: int = setting(0, "1 checks the type of every quantized node.", minimum=0, maximum=1)
-    disable_auto_refine_scale: bool = setting(False, "Do not adjust scales to make biases fit.")
+    transformer_opt_level: int = setting(
+        0,
+        "1 widens the inputs of norms and Softmax. 2 adds attention and the sums before a norm.",
+        minimum=0,
+        maximum=2,
+    )
+    check: int = setting(
+        0, "1 fails the build if a node did not get the type that was asked for.", minimum=0, maximum=1
+    )
+    disable_auto_refine_scale: bool = setting(
+        False, "Keep a bias that overflows 32 bits in FP32, instead of raising the weight scale."
+    )
     enable_easy_quant: bool = setting(
-        False, "Search scales layer by layer for cosine similarity (EasyQuant)."
+        False, "Search for the scales that give each layer the best cosine (EasyQuant)."
     )
-    disable_quant_optimization: bool = setting(False, "Do not merge or drop ops while quantizing.")
-    enable_brecq: bool = setting(False, "Learn the rounding block by block (BRECQ).")
-    enable_lsq: bool = setting(False, "Learn the scales (LSQ).")
-    enable_adaround: bool = setting(False, "Learn the rounding of the weights (AdaRound).")
-    finetune_epochs: int = setting(500, "Optimiser steps per block.", minimum=0)
-    finetune_block_size: int = setting(4, "The most layers in one block.", minimum=1)
-    finetune_batch_size: int = setting(1, "Samples per optimiser step.", minimum=1)
-    finetune_lr: float = setting(1e-3, "Learning rate.", minimum=0)
+    disable_quant_optimization: bool = setting(
+        False, "Round between a layer and its Relu or Clip too, instead of fusing them."
+    )
+    enable_brecq: bool = setting(False, "Learn the weights' rounding a block at a time (BRECQ).")
+    enable_lsq: bool = setting(False, "Learn the weights, scales and zero points (LSQ+).")
+    enable_adaround: bool = setting(False, "Learn the weights' rounding a layer at a time (AdaRound).")
+    finetune_epochs: int = setting(
+        500, "The iterations for which a learned method trains each block.", minimum=0
+    )
+    finetune_block_size: int = setting(4, "The most layers with weights in one block.", minimum=1)
+    finetune_batch_size: int = setting(1, "The samples in one iteration.", minimum=1)
+    finetune_lr: float = setting(
+        1e-3, "The base learning rate. Each `finetune.*_rate` is a multiple of it.", minimum=0
+    )
     device: str = setting("cpu", "Where to calibrate and learn: `cpu`, `cuda` or `cuda:N`.")
     state_pairs: dict[str, str] = setting(
-        {}, "For a streaming model: each state output, and the input it feeds."
+        {}, "For a streaming model: each state output, and the input that it feeds."
     )
-    plugin_settings: dict[str, Any] = setting({}, "Free-form settings for plug-ins to read.")
+    plugin_settings: dict[str, Any] = setting({}, "The options of your own methods.")
 
 
 @dataclass
 class Shape:
-    shape: list[int] = setting([], "The dimensions, in the original model's layout.", minimum=1)
+    shape: list[int] = setting([], "The dimensions, in the model's own layout.", minimum=1)
 
 
 @dataclass
 class InputProcessor:
-    tensor_name: str = setting(DEFAULT, "The model input; DEFAULT is each one without an entry of its own.")
+    tensor_name: str = setting(
+        DEFAULT, "The input that this entry is for. `DEFAULT` covers all that have no entry."
+    )
     tensor_format: ColorSpace = setting(
         ColorSpace.AutoColorSpace, "The channel order that the model expects.", choices=_TENSOR_FORMATS
     )
-    tensor_layout: Layout | None = setting(None, "The layout that the model expects; NCHW if unset.")
+    tensor_layout: Layout | None = setting(
+        None, "The layout that the model expects. If unset, its shape decides."
+    )
     src_format: ColorSpace = setting(ColorSpace.AutoColorSpace, "The colour format fed at run time.")
     src_layout: Layout | None = setting(None, "The layout fed at run time. YUV is always NHWC.")
     src_dtype: DataType | None = setting(
         None,
-        "The type fed at run time; the model's own if unset.",
+        "The type fed at run time. If unset, the model's own, or U8 for YUV and RAW.",
         choices=("U8", "S8", "U16", "S16", "U32", "S32", "FP16", "FP32"),
     )
-    src_extra_shapes: list[Shape] = setting([], "More shapes to compile; the nth of each input form group n.")
+    src_extra_shapes: list[Shape] = setting([], "More input shapes to compile.")
     csc_mode: CSCMode = setting(CSCMode.NoCSC, "How YUV becomes RGB or BGR.")
     csc_mat: list[float] = setting(
-        [], "For `csc_mode: Matrix`: a row of Y, U, V and bias for each of 3 channels."
+        [], "For `csc_mode: Matrix`: the Y, U and V factors and a bias for each of 3 channels."
     )
     scale: float = setting(
-        0.0, "Step of an integer input, applied before mean and std; 0 for none.", minimum=0
+        0.0, "The scale of an integer input, applied before mean and std. 0 means none.", minimum=0
     )
-    zeropoint: int = setting(0, "The integer input that stands for zero, when `scale` is set.")
-    mean: list[float] = setting([], "Subtracted per channel at run time; `calibration_mean` if empty.")
-    std: list[float] = setting([], "Divides per channel at run time; `calibration_std` if empty.")
-    padding: list[int] = setting([], "Elements to add: a (begin, end) pair for each axis.", minimum=0)
+    zeropoint: int = setting(0, "The zero point of an integer input that has a `scale`.")
+    mean: list[float] = setting([], "Subtracted from each channel at run time. If empty, `calibration_mean`.")
+    std: list[float] = setting([], "Divides each channel at run time. If empty, `calibration_std`.")
+    padding: list[int] = setting(
+        [], "How many elements to add at the start and at the end of each axis.", minimum=0
+    )
     padding_mode: str = setting("constant", "How padding is filled.", choices=("constant",))
     padding_constant_value: int = setting(0, "The value that fills the padding.")
-    slicing: list[int] = setting([], "Elements to drop: a (begin, end) pair for each axis.", minimum=0)
+    slicing: list[int] = setting(
+        [], "How many elements to drop at the start and at the end of each axis.", minimum=0
+    )
 
 
 @dataclass
 class OutputProcessor:
-    tensor_name: str = setting(DEFAULT, "The model output; DEFAULT is each one without an entry of its own.")
+    tensor_name: str = setting(
+        DEFAULT, "The output that this entry is for. `DEFAULT` covers all that have no entry."
+    )
     tensor_layout: Layout | None = setting(None, "The layout that the model produces.")
-    dst_perm: list[int] = setting([], "Reorders the output's axes.", minimum=0)
+    dst_perm: list[int] = setting([], "Reorders the output's axes, as `numpy.transpose` does.", minimum=0)
     output_dtype: DataType | None = setting(
-        None, "The type returned at run time; FP32 if unset.", choices=("FP32", "U8")
+        None,
+        "`FP32` returns real values and `U8` codes. If unset, the model's own type.",
+        choices=("FP32", "U8"),
     )
 
 
@@ -185,7 +234,9 @@ class OutputProcessor:
 class ConstProcessor:
     name: str = setting("", "The constant to replace.")
     data: list[float] = setting([], "Its new values, flattened.")
-    data_path: str = setting("", "A `.bin`, `.npy` or `.txt` file of its new values; beats `data`.")
+    data_path: str = setting(
+        "", "A `.npy`, `.txt` or raw `.bin` file of its new values, used instead of `data`."
+    )
 
 
 @dataclass
@@ -196,51 +247,59 @@ class OpProcessor:
 
 @dataclass
 class Node:
-    types: list[str] = setting([], "Op types that match.")
-    inputs: list[str] = setting([], "The node's inputs in the pattern.")
-    outputs: list[str] = setting([], "The node's outputs in the pattern.")
-    properties: dict[str, Any] = setting({}, "Properties that must match.")
+    types: list[str] = setting([], "The op types that match this node.")
+    inputs: list[str] = setting([], "Labels for the node's inputs, which say what feeds it.")
+    outputs: list[str] = setting([], "Labels for the node's outputs.")
+    properties: dict[str, Any] = setting({}, "Attributes that the node must have.")
 
 
 @dataclass
 class Graph:
     nodes: list[Node] = setting([], "The nodes of the pattern.")
-    type: ScheduleStrategy = setting(ScheduleStrategy.Tile, "How a match is scheduled.")
-    match_mode: MatchMode = setting(MatchMode.Op, "Whether ops or tensors are matched.")
+    type: ScheduleStrategy = setting(ScheduleStrategy.Tile, "How a match is cut to fit the on-chip memory.")
+    match_mode: MatchMode = setting(MatchMode.Op, "With `Tensor`, the labels are the names of real tensors.")
 
 
 @dataclass
 class CompilerConfig:
-    static_batch_sizes: list[int] = setting([], "Batch sizes to compile.", minimum=1)
+    static_batch_sizes: list[int] = setting([], "The batch sizes to compile, each at most 1024.", minimum=1)
     max_dynamic_batch_size: int = setting(
-        0, "The largest batch of a dynamic-batch model; 0 for none.", minimum=0
+        0, "Compile batches of 1, 2, 4 and so on up to this. 0 turns it off.", minimum=0
     )
-    ddr_bw_limit: float = setting(0.0, "DDR bandwidth to plan for, in GB/s; 0 for no limit.", minimum=0)
-    disable_ir_fix: bool = setting(False, "Leave Reshape's first dimension alone when batching.")
+    ddr_bw_limit: float = setting(0.0, "The DDR bandwidth to plan for, in GB/s. 0 means no limit.", minimum=0)
+    disable_ir_fix: bool = setting(
+        False, "Do not repair a Reshape that has batch 1 built in when compiling batches."
+    )
     check: int = setting(
         0,
-        "Compare the program with the quantized model: 1 close, 2 equal, 3 by cosine.",
+        "Check the scheduled program's results: 1 within a tolerance, 2 exactly, 3 by cosine.",
         minimum=0,
         maximum=3,
     )
-    npu_perf: bool = setting(False, "Write a profile of the NPU's work.")
-    check_mode: CheckMode = setting(CheckMode.CheckOutput, "Compare the outputs only, or every layer.")
-    check_rtol: float = setting(1e-5, "Relative tolerance of check 1.", minimum=0)
-    check_atol: float = setting(0.0, "Absolute tolerance of check 1.", minimum=0)
+    npu_perf: bool = setting(False, "Write a trace and a profile of the NPU's estimated work.")
+    check_mode: CheckMode = setting(CheckMode.CheckOutput, "Check the outputs only, or every layer.")
+    check_rtol: float = setting(1e-5, "The relative tolerance of check 1.", minimum=0)
+    check_atol: float = setting(0.0, "The absolute tolerance of check 1.", minimum=0)
     check_cosine_simularity: float = setting(
         0.999, "The lowest cosine that passes check 3.", minimum=-1, maximum=1
     )
-    check_tensor_black_list: list[str] = setting([], "Regular expressions of tensors that the check skips.")
-    input_sample_dir: str = setting("", "A folder of `.bin` inputs for the check.")
-    enable_slice_mode: bool = setting(False, "Schedule by slices.")
-    enable_tile_mode: bool = setting(False, "Schedule by tiles.")
-    enable_data_soft_compression: bool = setting(False, "Compress data on its way to and from DDR.")
-    compiler_group_patterns: list[Graph] = setting([], "Patterns of ops to schedule together.")
-    sub_configs: list["CompilerConfig"] = setting(
-        [], "Compiler settings for subgraphs, with these same fields."
+    check_tensor_black_list: list[str] = setting(
+        [], "The check skips tensors whose whole name matches one of these regular expressions."
     )
-    start_tensor_names: list[str] = setting([], "In `sub_configs`: where the subgraph starts.")
-    end_tensor_names: list[str] = setting([], "In `sub_configs`: where the subgraph ends.")
+    input_sample_dir: str = setting(
+        "", "A folder with one sample for the check. If empty, calibration samples are used."
+    )
+    enable_slice_mode: bool = setting(
+        False, "Fuse layers where that looks faster, cutting only the batch and the rows."
+    )
+    enable_tile_mode: bool = setting(False, "Fuse layers where that looks faster, cutting any axis.")
+    enable_data_soft_compression: bool = setting(
+        False, "Compress the constants, and count their smaller size as DDR traffic."
+    )
+    compiler_group_patterns: list[Graph] = setting([], "Patterns of ops that are always fused.")
+    sub_configs: list["CompilerConfig"] = setting([], "Compiler settings for one part of the model.")
+    start_tensor_names: list[str] = setting([], "Where the part starts.")
+    end_tensor_names: list[str] = setting([], "Where the part ends.")
     emit_c: bool | None = setting(
         None, "Also write the program as C source. If unset, only the generic target does."
     )
@@ -248,7 +307,9 @@ class CompilerConfig:
 
 @dataclass
 class DebugConfig:
-    dump_frontend_graph: bool = setting(False, "Also save the quantized graph as the compiler receives it.")
+    dump_frontend_graph: bool = setting(
+        False, "Write `frontend/optimized_quant.onnx`, with each node's grids in its metadata."
+    )
 
 
 @dataclass
@@ -257,22 +318,26 @@ class ModelConfig:
         "", "Where to get a model when `input` is empty.", choices=("", "demo", "timm", "torchvision")
     )
     name: str = setting("", "The model's name in timm or torchvision.")
-    pretrained: bool = setting(True, "Download trained weights; otherwise they are random.")
+    pretrained: bool = setting(True, "Download trained weights. If false, the weights are random.")
 
 
 @dataclass
 class CalibrationConfig:
-    dataset: str | None = setting(None, "Replaces every input's `calibration_dataset`.")
-    size: int | None = setting(None, "Replaces every input's `calibration_size`.", minimum=-1)
-    mean: list[float] | None = setting(None, "Replaces every input's `calibration_mean`.")
-    std: list[float] | None = setting(None, "Replaces every input's `calibration_std`.")
-    format: DataFormat | None = setting(None, "Replaces every input's `calibration_format`.")
+    dataset: str | None = setting(None, "The folder, archive or list of samples to calibrate on.")
+    size: int | None = setting(None, "The most samples to use, or -1 for all. If unset, 32.", minimum=-1)
+    mean: list[float] | None = setting(
+        None, "Subtracted from each channel of an image, whose pixels are 0 to 255."
+    )
+    std: list[float] | None = setting(None, "Divides each channel of an image, after the mean is subtracted.")
+    format: DataFormat | None = setting(
+        None, "The kind of file that each sample is. If unset, the dataset decides."
+    )
     color: ColorSpace | None = setting(
-        None, "Replaces every input's `tensor_format`.", choices=_TENSOR_FORMATS
+        None, "The channel order that the model expects.", choices=_TENSOR_FORMATS
     )
     fit: str | None = setting(
         None,
-        "How an image is brought to the input's size. If unset, as the model's metadata says, or `stretch`.",
+        "How an image is brought to the input's size. If unset, by the model's metadata or `stretch`.",
         choices=("stretch", "center_crop", "letterbox"),
     )
     crop_ratio: float = setting(
@@ -283,35 +348,33 @@ class CalibrationConfig:
         "Whose bilinear filter resizes images. OpenCV's does not antialias.",
         choices=("pillow", "opencv"),
     )
-    check_scale: bool = setting(True, "Refuse images on another scale than the first layer was trained for.")
+    check_scale: bool = setting(
+        True, "Refuse data whose values are far larger or smaller than the first layer expects."
+    )
     spread: bool = setting(
-        True, "Take samples from all over a dataset; off, they are the first ones by name."
+        True, "Take samples from all over a dataset. If false, take the first ones by name."
     )
     shuffle: bool = setting(False, "Let `seed` choose the calibration samples.")
 
 
 @dataclass
 class EvalConfig:
-    dataset: str = setting(
-        "", "Held-out samples: an archive, a folder or a `data.yaml`. Labels add top-1 or mAP."
-    )
-    size: int = setting(-1, "The most samples to evaluate; -1 for all.", minimum=-1)
+    dataset: str = setting("", "The samples to score the result on. Labels add top-1 or mAP.")
+    size: int = setting(-1, "The most samples to score, or -1 for all.", minimum=-1)
     class_names: list[str] = setting(
         [], "The model's classes in order, for labels that are names. If empty, those in its metadata."
     )
-    task: str = setting("auto", "What the outputs mean, and so how they are judged. Plug-ins may add names.")
-    metric: str = setting(
-        "", "Your own score, as `module:function`. It runs code, so no config file may set it."
-    )
+    task: str = setting("auto", "What the outputs mean, which decides how they are compared.")
+    metric: str = setting("", "Your own scoring function, as `module:function`. No config file may set it.")
     search_share: float = setting(
         0.0,
-        "Share of the samples scored apart, for a search to steer by. The other figures use the rest.",
+        "The share of the samples that a search steers by. The reported figures use the rest.",
         minimum=0,
         maximum=0.9,
     )
     objectives: list[str] = setting(
         [],
-        "What a sweep ranks its trials by: a kind of accuracy, then perhaps a cost. If empty, `accuracy`.",
+        "What a sweep ranks by: an accuracy, then perhaps a cost. If empty, `accuracy`.",
         choices=(*ACCURACIES, *COSTS),
     )
 
@@ -320,43 +383,44 @@ class EvalConfig:
 class CacheConfig:
     enabled: bool = setting(True, "Reuse the work of earlier builds where it would give the same result.")
     size_gb: float = setting(
-        10.0, "Beyond this size, what has been unused for longest is dropped.", minimum=0
+        10.0, "Above this size, the entries that have been unused for longest are dropped.", minimum=0
     )
 
 
 @dataclass
 class BuildConfig:
-    input: str = setting("", "The model file.")
-    output_dir: str = setting("outputs/build", "Where the results go.")
-    output_name: str = setting("compiled.axmodel", "The name of Pulsar2's output; our `.qfx` takes its stem.")
-    work_dir: str = setting("", "Where temporary data goes; `output_dir` if empty.")
+    input: str = setting("", "The ONNX model to quantize.")
+    output_dir: str = setting("outputs/build", "The folder for the results.")
+    output_name: str = setting(
+        "compiled.axmodel", "The name of Pulsar2's output. The `.qfx` and C files take its stem."
+    )
+    work_dir: str = setting("", "The folder for temporary data. If empty, `output_dir`.")
     model_type: ModelType = setting(
-        ModelType.ONNX, "A float model, a Q/DQ model, or our saved quantized model."
+        ModelType.ONNX, "What `input` is: a float model, an earlier build or a Q/DQ model."
     )
     target_hardware: str = setting("AX650", "The chip to build for.")
-    npu_mode: NPUMode = setting(NPUMode.NPU1, "How much of the NPU the model uses.")
-    input_shapes: str = setting("", "Fixes input shapes, as in `a:1x3x224x224;b:1x8`.")
+    npu_mode: NPUMode = setting(NPUMode.NPU1, "How much of an Axera NPU the model uses.")
+    input_shapes: str = setting("", "Fixes the inputs' shapes, as in `a:1x3x224x224;b:1x8`.")
     output_names: list[str] = setting([], "Cuts the model at these tensors, which become its outputs.")
-    seed: int = setting(0, "Seeds everything random.", minimum=0, maximum=2**32 - 1)
-    resume: bool = setting(True, "Go on from an interrupted build's checkpoint; off, it is replaced.")
-    plugins: list[str] = setting(
-        [], "Python modules to import first. They run code, so no config file may set this."
-    )
+    seed: int = setting(0, "The seed of everything random.", minimum=0, maximum=2**32 - 1)
+    resume: bool = setting(True, "Continue an interrupted build from its checkpoint.")
+    plugins: list[str] = setting([], "Python modules to import before the build. No config file may set it.")
     model: ModelConfig = setting(ModelConfig(), "A model by name, in place of `input`.")
     calibration: CalibrationConfig = setting(
-        CalibrationConfig(), "Calibration settings for all inputs at once."
+        CalibrationConfig(),
+        "Calibration data for all inputs. These keys replace their counterparts in `quant.input_configs`.",
     )
-    eval: EvalConfig = setting(EvalConfig(), "Comparing the float and quantized models on held-out data.")
+    eval: EvalConfig = setting(EvalConfig(), "How the quantized model is scored.")
     cache: CacheConfig = setting(CacheConfig(), "The cache that builds share.")
     onnx_opt: OnnxOptimizeOption = setting(OnnxOptimizeOption(), "Loading and rewriting the float graph.")
-    quant: QuantConfig = setting(QuantConfig(), "Quantization.")
+    quant: QuantConfig = setting(QuantConfig(), "Bit widths and methods.")
     input_processors: list[InputProcessor] = setting([], "Preprocessing compiled into the program.")
     output_processors: list[OutputProcessor] = setting([], "Postprocessing compiled into the program.")
     const_processors: list[ConstProcessor] = setting([], "Constants to replace in the model.")
-    op_processors: list[OpProcessor] = setting([], "Attributes to patch before quantization.")
-    quant_op_processors: list[OpProcessor] = setting([], "Attributes to patch after quantization.")
-    compiler: CompilerConfig = setting(CompilerConfig(), "Compiling and checking the program.")
+    op_processors: list[OpProcessor] = setting([], "Nodes to patch in the original model.")
+    quant_op_processors: list[OpProcessor] = setting([], "Nodes to patch in the rewritten model.")
+    compiler: CompilerConfig = setting(CompilerConfig(), "How the program is scheduled and checked.")
     ascend: AscendConfig = setting(AscendConfig(), "For Huawei's Ascend chips.")
     gx: GxConfig = setting(GxConfig(), "For NationalChip's GX cores.")
     debug: DebugConfig = setting(DebugConfig(), "Extra files for debugging.")
-    custom_ops: list[Any] = setting([], "Pulsar2's custom operators, whose form is unpublished.")
+    custom_ops: list[Any] = setting([], "Pulsar2's custom operators.")
