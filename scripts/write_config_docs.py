@@ -16,12 +16,12 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/write_config_docs.py from qforge/config/. Edit those, not this page. -->
 
-This page lists every setting of a build, with its default before any preset is applied. Settings that Pulsar2 also has
-keep its names and defaults. You can give a setting as `quant.weight_bits=4`, as the flag `--quant.weight_bits 4` of
-`qforge build`, or as `{"quant": {"weight_bits": 4}}` in a [config file](cli.md#config-files).
+This page lists every setting of a build, with its default before any preset is applied. Settings that Pulsar2
+also has keep its names and defaults. You can give a setting as `quant.weight_bits=4`, as the flag
+`--quant.weight_bits 4`, or as `{"quant": {"weight_bits": 4}}` in a [config file](cli.md#config-files).
 
-A bold row starts a section. One that ends in `[]` is a list, and the rows under it are the keys of each entry. Such
-lists have no flags.
+A bold row starts a section. One that ends in `[]` is a list, which has no flags, and the rows under it are
+the keys of each entry.
 """
 
 GENERAL = "General"
