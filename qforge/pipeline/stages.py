@@ -26,6 +26,7 @@ from qforge.export.portable import portable
 from qforge.export.qdq import to_qdq
 from qforge.frontend import save_model
 from qforge.lowering.compiler import Compiled, compile_model
+from qforge.pipeline.handing_off import HandedOff, hand_off
 from qforge.pipeline.loading import at_shapes
 from qforge.pipeline.manifest import files_in
 from qforge.pipeline.output_folder import staging
@@ -70,10 +71,11 @@ def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildRes
             explaining_lack_of_memory(),
         ):
             refuse_overwriting_sources(config)
-            metrics = _run_stages(config, stage, clock, console.warnings)
+            metrics, handed_off = _run_stages(config, stage, clock, console.warnings)
             files = files_in(stage)
             refuse_overwriting_sources(config, files)
     console.summary(metrics, folder, files, sum(clock.seconds.values()))
+    handed_off.raise_any_failure(folder)
     if metrics.get("verdict") == "broken" and not widths_are_the_users(config):
         raise CheckFailed(f"the verdict is broken. The files are in {folder}, but do not deploy them.")
     return BuildResult(folder, metrics)
@@ -87,7 +89,9 @@ def check(config: BuildConfig) -> None:
         events.note(f"{prepared.config.input} can be built for {prepared.target.scheme.name}.")
 
 
-def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]) -> dict[str, Any]:
+def _run_stages(
+    config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]
+) -> tuple[dict[str, Any], HandedOff]:
     with clock("frontend"):  # with protection by structure
         device, prepared = open_device(config.quant.device), prepare(config)
         config, target, original = prepared.config, prepared.target, Network(prepared.loaded.model, device)
@@ -101,16 +105,17 @@ def _run_stages(config: BuildConfig, stage: Path, clock: Stopwatch, warnings: li
     with clock("export"):
         handoff = _export(prepared, network.model, outcome.plan, data.few, stage)
     with clock("hand-off"):
-        steps = target.write_handoff(handoff, stage) or ()
+        handed_off = hand_off(target, handoff, stage)
     with clock("lower"):
         compiled = _lower(prepared, handoff, stage)
     with clock("evaluate"):
         assessment = Assessment(config.quant, target.scheme, data, judges, network, outcome.plan, compiled)
-        metrics = write_findings(config, assessment, outcome, _protection(prepared, network, outcome), stage)
+        figures = _protection(prepared, network, outcome) | handed_off.metrics
+        metrics = write_findings(config, assessment, outcome, figures, stage)
     with clock("report"), expendable("report.html"):
-        write_report(config, assessment, metrics, warnings, steps, stage)
+        write_report(config, assessment, metrics, warnings, handed_off.steps, stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
-    return metrics
+    return metrics, handed_off
 
 
 def _export(prepared: Prepared, model: ir.Model, plan: QuantPlan, few: list[Sample], stage: Path) -> Handoff:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from qforge.core.events import Advance, Sink
 from qforge.report.figures import MAP_TITLES, model_outputs, score, size
-from qforge.report.verdict import map_change, protection_lines, verdict_line
+from qforge.report.verdict import map_change, protection_lines, vendor_rows, verdict_line
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _MOST_SLICES = 4
@@ -152,6 +152,7 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
     for number, line in enumerate(protection_lines(metrics)):
         yield "" if number else "Protection", line
+    yield from vendor_rows(metrics)
     if "latency_ms" in metrics:
         yield "Latency", f"an estimated {metrics['latency_ms']:.3g} ms on {metrics['program']['hardware']}"
     sizes = metrics["sizes"]

@@ -24,7 +24,7 @@ from qforge.report.pictures import precision_charts, score_charts, write_picture
 from qforge.report.privacy import PathHider
 from qforge.report.rendering import render
 from qforge.report.schedule_view import ScheduleView
-from qforge.report.verdict import HEADLINES, protection_lines, tiles
+from qforge.report.verdict import HEADLINES, protection_lines, tiles, vendor_rows
 from qforge.runtime.instructions import Memory
 
 _CHARTED_DB = (-10.0, 80.0)  # beyond these a layer is simply lost, or lossless
@@ -52,6 +52,7 @@ def write_report(
         headline=HEADLINES[metrics.get("verdict")],
         tiles=list(tiles(metrics)),
         protection=protection_lines(metrics),
+        vendor_rows=list(vendor_rows(metrics)),
         advice=without_paths(metrics["diagnoses"]),
         warnings=without_paths(list(warnings)),
         steps=[*steps, *(compiled.next_steps if compiled else ())],

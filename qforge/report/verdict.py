@@ -1,5 +1,6 @@
 """The verdict and its figures in words, for the console and the top of the report."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -38,6 +39,23 @@ def protection_lines(metrics: Mapping[str, Any]) -> list[str]:
         cost += f"; the latency is {metrics['latency_ms'] / before:.2f} times that of uniform types"
         cost += ", without the CPU's time" * any(each["form"] == "the CPU" for each in changes)
     return [*lines, cost] if lines else []
+
+
+def vendor_rows(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Where the vendor's compiler put the layers, and how its simulator compares with our plan."""
+    if layers := metrics.get("compiled_layers"):
+        on_cpu = Counter(layer["op"] for layer in layers if layer["unit"] == "CPU")
+        kinds = ", ".join(f"{count} {op}" for op, count in on_cpu.most_common()) or "none"
+        yield "Compiled layers", f"{len(layers) - on_cpu.total()} on the NPU; on the CPU, {kinds}"
+    if check := metrics.get("simulator"):
+        equal = min(output["equal"] for output in check["outputs"].values())
+        finding = "agrees with" if check["passed"] else "STRAYS from"
+        gap = "infinite" if check["gap"] is None else f"{check['gap']:.2f}"
+        yield (
+            "Simulator",
+            f"{check['tool']} {finding} our plan on {counted(check['samples'], 'sample')}: "
+            f"{equal:.1f}% of the values are equal, and the gap is {gap} (at most {check['tolerance']:g})",
+        )
 
 
 def map_change(metrics: Mapping[str, Any], key: str) -> str:

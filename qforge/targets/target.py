@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -30,6 +31,28 @@ class Handoff:
     qdq_model: ir.Model
     samples: Sequence[Sample]
     """A few calibration samples."""
+
+
+class CompiledLayer(NamedTuple):
+    """A row of a vendor's compiler's own table."""
+
+    name: str
+    op: str
+    unit: str
+    """`NPU` or `CPU`."""
+    dtype: str = ""
+
+
+@dataclass(frozen=True)
+class ToolRun:
+    """What a vendor's tool made of a hand-off."""
+
+    tool: str
+    """Its name and version."""
+    steps: Sequence[NextStep] = ()
+    layers: Sequence[CompiledLayer] = ()
+    simulated: Sequence[Sample] = ()
+    """For the first of the hand-off's samples, its simulator's real values by our tensors' names."""
 
 
 class Target:
@@ -68,6 +91,10 @@ class Target:
 
     def write_handoff(self, build: Handoff, folder: Path) -> Sequence[NextStep] | None:
         """Writes what the vendor's compiler reads into a subfolder of `folder`. May say what to do next."""
+        return None
+
+    def run_tool(self, build: Handoff, folder: Path) -> ToolRun | None:
+        """Compiles and simulates what `write_handoff` wrote. None if the vendor's tool is not installed."""
         return None
 
     @staticmethod

@@ -46,8 +46,8 @@ class GxTarget(Target):
         return model
 
     def write_handoff(self, build: Handoff, folder: Path) -> list[NextStep]:
-        step = write_handoff(build, self.core, self.compiler, folder / "gx")
-        return [step, *write_cpu_part(build.float_model, folder / "gx")]
+        last_steps = write_cpu_part(build.float_model, folder / "gx")  # first, as gxnpuc may fail
+        return [write_handoff(build, self.core, self.compiler, folder / "gx"), *last_steps]
 
     @staticmethod
     def compiled_models(folder: Path) -> list[Path]:

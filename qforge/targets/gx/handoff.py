@@ -9,21 +9,21 @@ import yaml
 
 from qforge.config.gx import GxConfig
 from qforge.core import events
-from qforge.core.errors import UserError
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
-from qforge.targets.gx.compiler import CONFIG_FILE, Compiler
+from qforge.targets.gx.compiler import CONFIG_FILE
 from qforge.targets.gx.cores import APUS, GRUS, LEO, Core
 from qforge.targets.gx.lowering import Frozen, freeze
 from qforge.targets.gx.overflow import check_half_range, named_means
 from qforge.targets.gx.quant_file import with_our_scales
 from qforge.targets.gx.translation import Held
 from qforge.targets.target import Handoff
+from qforge.targets.vendor_tool import VendorTool
 
 _MODEL_FILE, _SAMPLES_FILE, _QUANT_FILE = "model.pb", "samples.txt", "quant.yaml"
 
 
-def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder: Path) -> NextStep:
+def write_handoff(build: Handoff, core: Core, compiler: VendorTool | None, folder: Path) -> NextStep:
     config, graph = build.config, build.float_model.graph
     shrunk = named_means(graph, config.gx.mean_shrink_ops)
     if not core.is_integer:
@@ -47,17 +47,19 @@ def write_handoff(build: Handoff, core: Core, compiler: Compiler | None, folder:
 
     if compiler is None:
         return _compile_by_hand(config.gx, core, settings["OUTPUT_FILE"])
-    if core is APUS:
-        compiler.run(folder, "-q")
-        entries = yaml.safe_load(_written(folder / _QUANT_FILE).read_bytes())
-        _write_yaml(
-            with_our_scales(entries, frozen, build.plan, config.quant.state_pairs), folder / _QUANT_FILE
-        )
-    log = compiler.run(folder, "-m")
-    _written(folder / settings["OUTPUT_FILE"])
-    if core is APUS:
-        (folder / _SAMPLES_FILE).write_text("")  # the user's data has served, but the config names the file
-    (folder / "gxnpuc.log").write_text(log, encoding="utf-8")
+    log_file = folder / "gxnpuc.log"
+    try:
+        if core is APUS:
+            compiler.run(folder, "-q", CONFIG_FILE, log=log_file)
+            entries = yaml.safe_load(compiler.written(folder / _QUANT_FILE).read_bytes())
+            _write_yaml(
+                with_our_scales(entries, frozen, build.plan, config.quant.state_pairs), folder / _QUANT_FILE
+            )
+        log = compiler.run(folder, "-m", CONFIG_FILE, log=log_file)
+    finally:
+        if core is APUS:  # the user's data has served, but the config names the file
+            (folder / _SAMPLES_FILE).write_text("")
+    compiler.written(folder / settings["OUTPUT_FILE"])
     if config.gx.memory_info:
         events.note(log.strip())
     total = re.search(r"Total Memory Size: *(\d+)", log)
@@ -154,14 +156,6 @@ def _compile_by_hand(settings: GxConfig, core: Core, output: str) -> NextStep:
         events.warn(text)
     events.note(f"gxnpuc was not run (`make gx-toolchain` installs it). To compile, run in gx/: {command}")
     return NextStep(text, f"(cd gx && {command})")
-
-
-def _written(path: Path) -> Path:
-    if not path.is_file():
-        raise UserError(
-            f"gxnpuc ended without an error, but did not write {path.name}. Is gx.compiler right?"
-        )
-    return path
 
 
 def _write_yaml(data: Any, path: Path) -> None:

@@ -10,4 +10,4 @@ _COMPILER = find_compiler(GxConfig())  # now, before the tests get a cache of th
 def gxnpuc():
     if _COMPILER is None:
         pytest.skip("gxnpuc is not installed; run `make gx-toolchain`")
-    return _COMPILER.script
+    return _COMPILER.program
