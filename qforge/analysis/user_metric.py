@@ -1,12 +1,9 @@
 """`eval.metric`: the user's own score, such as mAP or WER."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from qforge.analysis.predictions import predictions
@@ -15,6 +12,7 @@ from qforge.core.errors import UserError, described
 from qforge.core.graph import Sample, name_of
 from qforge.core.messages import require_known
 from qforge.core.plan import QuantPlan
+from qforge.core.user_code import import_users_module
 from qforge.data import SampleSet
 from qforge.engine.network import Network
 
@@ -78,12 +76,7 @@ def load_metric(reference: str) -> UserMetric:
     module_name, _, name = reference.partition(":")
     if not all(part.isidentifier() for part in (*module_name.split("."), name)):
         raise UserError(f"eval.metric: {reference!r} is not module:function, as in my_metrics:mean_ap.")
-    if (here := str(Path.cwd())) not in sys.path:  # as `python -m` does, and a console script does not
-        sys.path.append(here)
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise UserError(f"eval.metric: importing {module_name!r} raised {described(error)}") from error
+    module = import_users_module("eval.metric", module_name)
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     require_known(name, functions, f"eval.metric: {module_name} has no function")
     return UserMetric(name, functions[name])

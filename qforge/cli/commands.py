@@ -1,6 +1,7 @@
 """The subcommands. Each imports the heavy stages only once its arguments are known to be good."""
 
 import argparse
+import shutil
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from qforge.config.schema import BuildConfig, HardwareType, PrecisionAnalysisMod
 from qforge.config.validation import validate
 from qforge.core import events
 from qforge.core.errors import UserError
+from qforge.core.messages import explaining_os_errors
 
 
 def start_build(config: BuildConfig, warnings: Sequence[str] = ()) -> None:
@@ -115,6 +117,17 @@ def init(arguments: list[str]) -> None:
         )
 
 
+def copy_demo(arguments: list[str]) -> None:
+    parser = Parser("qforge copy-demo", "Copy the demo's model and data, to practise on.")
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="It must not exist yet.")
+    folder = parser.parse(arguments).folder
+    from qforge.models import DEMO
+
+    with explaining_os_errors(f"Cannot make the folder {folder}"):
+        shutil.copytree(DEMO.path.parent, folder)
+    print(f"Copied the demo to {folder}: {', '.join(sorted(file.name for file in folder.iterdir()))}.")
+
+
 def version(arguments: list[str]) -> None:
     Parser("qforge version", "Print the version.").parse(arguments)
     print(f"qforge {metadata.version('qforge')}")
@@ -142,6 +155,7 @@ COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "compare": compare,
     "inspect": inspect,
     "init": init,
+    "copy-demo": copy_demo,
     "op": op,
     "version": version,
     "--version": version,

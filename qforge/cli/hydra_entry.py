@@ -16,7 +16,7 @@ from qforge.core.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
-       qforge build|check|compare|run|inspect|init|op|version ..."""
+       qforge build|check|compare|run|inspect|init|copy-demo|op|version ..."""
 
 _EVERYDAY_KEYS = (
     *("input", "input_shapes"),
@@ -46,6 +46,7 @@ commands (each has its own --help):
   run       run a model on .bin files
   inspect   print what a compiled model holds
   init      write a starter config for a model
+  copy-demo copy the demo's model and data, to practise on
   op        check, generate or debug an Ascend operator
   version   print the version"""
 

@@ -1,6 +1,5 @@
 """All that can be found wrong with a model and its config before any data is read."""
 
-import importlib
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from qforge.core.graph import TensorSpec, input_specs, name_of, npu_nodes
 from qforge.core.messages import counted
 from qforge.core.plan import Grid, IntType, QuantPlan
 from qforge.core.scheme import Integers, Scheme
+from qforge.core.user_code import import_users_module
 from qforge.engine import ops
 from qforge.lowering.compiler import check_compiler_settings
 from qforge.lowering.hardware import Hardware
@@ -111,10 +111,7 @@ def _refuse_foreign_types(config: BuildConfig, plan: QuantPlan, scheme: Scheme) 
 
 def _import_plugins(config: BuildConfig) -> None:
     for module in config.plugins:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise UserError(f"plugins: cannot import {module!r}: {error}.") from error
+        import_users_module("plugins", module)
     check_methods(config.quant)
 
 

@@ -119,6 +119,14 @@ def test_run_passes_on_every_flag(pipeline, monkeypatch):
     }
 
 
+def test_the_demo_is_never_copied_over_a_folder(pipeline, capsys):
+    assert main(["copy-demo", "digits"]) == 0
+    Path("digits/model.onnx").write_text("edited")
+    assert main(["copy-demo", "digits"]) == 2
+    assert "digits: File exists" in capsys.readouterr().err
+    assert Path("digits/model.onnx").read_text() == "edited"
+
+
 def test_init_describes_the_models_inputs(pipeline, capsys):
     model = onnx.parser.parse_model(
         """<ir_version: 8, opset_import: ["" : 17]>

@@ -1,5 +1,6 @@
 """Bad input ends with exit 2 and one message that names the cause, before any calibration."""
 
+import sys
 import tarfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,3 +107,10 @@ def test_all_unsupported_nodes_are_listed_at_once(refusal, qforge):
     onnx.save(model_from(text, w=(4, 3, 1, 1), m=(4, 4)), "odd.onnx")
     for message in (refusal("input=odd.onnx"), qforge("check", "--input", "odd.onnx", status=2).err):
         assert all(word in message for word in ("first", "Warp", "second", "Twist", "third", "Det"))
+
+
+def test_a_plug_in_that_fails_to_import_is_shown_with_its_line(refusal, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("faulty_plug_in.py").write_text("x = 1\ny = z\n")
+    message = refusal("plugins=[faulty_plug_in]")
+    assert "plugins: importing 'faulty_plug_in' raised NameError" in message and "line 2" in message
