@@ -14,7 +14,7 @@ _DECIDED = math.log(1 / OVERSHOOT + 1)  # the logit at which the stretched sigmo
 
 @register_method("AdaRound")
 class AdaRound(WeightRounding):
-    """arXiv:2004.10568"""
+    """Learns whether each weight rounds up or down (arXiv:2004.10568)."""
 
     reads = "finetune.rounding_rate finetune.beta_* finetune.*regularization* finetune.warmup"
     learns_grids = False
@@ -32,7 +32,8 @@ class AdaRound(WeightRounding):
     def soft_steps(self, progress: Progress) -> Tensor:
         soft = SoftRound.apply(self._logits, progress.beta, progress.strength, progress.arithmetic)
         if (stiffness := self.stiffness) is not None and soft.requires_grad:
-            soft.register_hook(lambda grad: grad / stiffness)  # to Adam, the same as scaling the regulariser
+            # Adam ignores a gradient's size, so this equals multiplying the regulariser by the stiffness.
+            soft.register_hook(lambda grad: grad / stiffness)
         return self._floor + soft
 
     def hard_steps(self) -> Tensor:
@@ -43,7 +44,7 @@ class AdaRound(WeightRounding):
         return STRETCH * sigmoid * (1 - sigmoid)
 
     def curves(self, progress: Progress) -> dict[str, Tensor]:
-        """Training needs only the regulariser's gradient, so its value is worked out here alone."""
+        """Training needs only the regulariser's gradient, so its value is computed only here."""
         each = 1 - (2 * Arithmetic().soft_round(self._logits) - 1).abs() ** progress.beta
         weighted = each if self.stiffness is None else each * self.stiffness
         return {
@@ -54,14 +55,14 @@ class AdaRound(WeightRounding):
 
 @register_method("BRECQ")
 class Brecq(AdaRound):
-    """arXiv:2102.05426"""
+    """AdaRound that also learns the activations' scales (arXiv:2102.05426)."""
 
     learns_grids = True
 
 
 @register_method("QDrop")
 class QDrop(Brecq):
-    """arXiv:2203.05740"""
+    """BRECQ with activations left in float at random during training (arXiv:2203.05740)."""
 
     reads = "finetune.drop_probability"
     drops_activations = True

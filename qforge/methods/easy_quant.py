@@ -50,7 +50,7 @@ class EasyQuant(LayerMethod):
         for node, (yy, ye, ee) in network.retrying(measure).sums.items():
             group = plan.edges[Edge(name_of(node), 0)]
             cosine = ((yy + ye) / (yy * (yy + 2 * ye + ee)).sqrt()).nan_to_num(0.0)
-            # Clipping that only shrinks the output keeps its cosine, so the error must not grow either.
+            # Clipping can shrink the output without lowering its cosine, so the error must not grow either.
             scores[group] = scores[group] + cosine.masked_fill(ee > ee[0], -math.inf)
         for group, score in scores.items():
             grid = plan.groups[group]
@@ -69,7 +69,7 @@ class EasyQuant(LayerMethod):
         undone = problem.collect((problem.weight * problem.statistics.error_covariance).sum(2))
 
         def distance(scale: Tensor) -> Tensor:
-            """sin² of the angle, up to a constant. From the error, as a cosine near 1 drowns in FP32."""
+            """sin² of the angle, up to a constant. FP32 could not resolve the cosine itself near 1."""
             error = (
                 problem.round(problem.weight, scale, current.zero_point) * problem.spread(scale)[..., None]
             )
@@ -83,7 +83,7 @@ class EasyQuant(LayerMethod):
         best = torch.stack([distance(scale) for scale in scales]).argmin(0, keepdim=True)
         scale = torch.stack(scales).take_along_dim(best, 0)[0]
         steps = problem.round(problem.weight, scale, current.zero_point)
-        # The centred cosine is blind to a gain and an offset, which the scale and bias must therefore take.
+        # The centred cosine ignores a wrong gain or offset, so the scale and the bias are fitted afterwards.
         fitted = problem.collect((steps * with_output).sum(2)) / problem.collect(
             (steps * (steps @ covariance)).sum(2)
         )

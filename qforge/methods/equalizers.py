@@ -1,4 +1,4 @@
-"""Three ways to pick a divisor for each channel, which its writers take and its readers give back."""
+"""Three ways to pick a factor for each channel. The layers that write it divide, and its readers multiply."""
 
 import math
 
@@ -52,10 +52,10 @@ class SmoothQuant(GraphPass):
 
 @register_method("Balancing")
 class Balancing(GraphPass):
-    """Lifts the weak channels of every region towards the strongest, so that they get more of the grid.
+    """Lifts the weak channels of every region towards the strongest, so that they use more codes.
 
-    A reader with one input channel for each scale (depthwise) pays nothing for that. Any other reader's
-    weights become less even, so the two ranges meet part of the way.
+    A depthwise reader has a weight scale for each input channel, so this costs it nothing. Any other reader's
+    weights become less even, so the channels are then lifted only part of the way.
     """
 
     reads = "equalization.balance_strength equalization.max_gain"
@@ -86,7 +86,7 @@ def _relative_ranges(weights: np.ndarray) -> np.ndarray:
 
 
 def _only_raising(divisors: np.ndarray, peak: np.ndarray, max_gain: float) -> np.ndarray:
-    """The same proportions, sized so that the tensor's range stays. Silent channels are left alone."""
+    """Rescales the divisors so that the tensor's range is unchanged. All-zero channels are left alone."""
     alive = peak > _TINY
     if not alive.any():
         return np.ones_like(peak)

@@ -1,8 +1,9 @@
 """Integer vectors q that make (q − t)ᵀ H (q − t) small, for many targets t and many H at once.
 
-Targets are [problems, width, vectors], in steps; bounds are [problems, vectors]. Both routines visit
-one coordinate at a time, and put off its effect on all but a panel of the others to one matrix product.
-A panel is one kernel, compiled by LLVM on the CPU and by Triton on CUDA.
+Targets are [problems, width, vectors], in units of the scale; bounds are [problems, vectors]. Rounding and
+descent both visit one coordinate at a time. A change is applied at once only within its panel, a run of
+neighbouring coordinates, and reaches the rest through one matrix product. One kernel does a whole panel,
+compiled by LLVM on the CPU and by Triton on CUDA.
 """
 
 import math
@@ -18,8 +19,8 @@ from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import Array, Code
 
 PANEL, _CPU_PANEL = 128, 64
-_VECTORS = 128  # that a thread rounds side by side; a panel of them stays in its nearest cache
-_DESCENDING = 48  # vectors whose slopes stay in a thread's cache while H streams past
+_VECTORS = 128  # how many a thread rounds together, so that their panel stays in its L1 cache
+_DESCENDING = 48  # vectors per thread, so that their slopes stay in its cache while it reads H
 _BAND = 768
 
 
@@ -27,11 +28,11 @@ class Panel(NamedTuple):
     """Some neighbouring coordinates. Rounding them, from the last to the first, updates the tensors."""
 
     pull: Tensor
-    """`coupling` times `error`, over all coordinates. Each row is kept true until it has been rounded."""
+    """`coupling` times `error`, over all coordinates. A row is kept up to date until it is rounded."""
     coupling: Tensor
     target: Tensor
     error: Tensor
-    """The target less the steps; zero where there are no steps yet."""
+    """`target` minus `steps`, the centred codes. It is zero for coordinates that have no code yet."""
     steps: Tensor
     lowest: Tensor
     highest: Tensor
@@ -42,8 +43,8 @@ def round_with_feedback(
 ) -> tuple[Tensor, Tensor]:
     """GPTQ, as Babai's nearest plane: with H = factor·factorᵀ it needs no inverse.
 
-    Goes from the last coordinate to the first, each making up for the errors of those before it.
-    Returns the steps, and the residual factorᵀ·(t − q), whose squares add up to the loss.
+    Goes from the last coordinate to the first, each making up for the errors of those before it. Returns the
+    centred codes, and the residual factorᵀ·(t − q), whose squares add up to the loss.
     """
     steps, pulls = _sweep(
         target, target.new_zeros(target.shape), factor.mT, lowest, highest, is_triangular=True
@@ -110,7 +111,7 @@ def _sweep(
 
 
 def round_in_torch(panel: Panel) -> None:
-    """The reference that both kernels are held to."""
+    """The plain version, against which the CPU and the Triton kernel are checked."""
     pull, coupling, target, error, steps, lowest, highest = panel
     for j in reversed(range(pull.shape[1])):
         best = target[:, j] - error[:, j] + pull[:, j] / coupling[:, j, j, None]
@@ -163,7 +164,7 @@ def _rounder(device: torch.device) -> Callable[[Panel], None]:
 
 
 def _check(round_panel: Callable[[Panel], None], device: torch.device) -> None:
-    """On eighths, so that every sum is exact and the two must agree to the bit."""
+    """Compares a kernel with plain torch. The data are multiples of 1/8, so every sum is exact."""
     eighths = (
         torch.randint(-60, 60, (4, 2, PANEL - 3, PANEL - 3), generator=torch.Generator().manual_seed(0)) / 8
     )

@@ -1,4 +1,4 @@
-"""LSQ+ (arXiv:1902.08153 and 2004.09576): learns weights, steps and zero points, straight through."""
+"""LSQ+ (arXiv:1902.08153, 2004.09576): learns the weights, the scales and the zero points."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from qforge.quant.method import register_method
 
 @register_method("LSQ")
 class Lsq(WeightRounding):
-    """The weights are held in steps, so a change of scale alone does not shuffle their codes."""
+    """Weights are held in units of their scale, so changing the scale alone leaves their codes."""
 
     reads = "finetune.weight_rate finetune.offset_rate finetune.*regularization* finetune.warmup"
     learns_zero_points = True
@@ -24,8 +24,9 @@ class Lsq(WeightRounding):
         shortfall = self.hard_steps() - self._latent.detach()
         steps = self._latent + shortfall
         if (stiffness := self.stiffness) is not None and steps.requires_grad:
-            # Left alone, weights gather at the borders between codes and flip to and fro (arXiv:2203.11086).
-            # Pulled to its code by its own curvature, a weight crosses only if that lowers the loss.
+            # Left alone, weights gather at the borders between codes and oscillate (arXiv:2203.11086). So
+            # each is pulled to its code in proportion to its curvature, and crosses only if that lowers the
+            # loss.
             pull = CURVATURE_PER_STIFFNESS * progress.strength
             steps.register_hook(lambda grad: (grad / stiffness).addcmul_(shortfall, pull, value=-1))
         return steps

@@ -69,8 +69,8 @@ def _product_error(writers: list[np.ndarray], readers: list[np.ndarray], setting
 
     def error(weight: np.ndarray, within_channel: tuple[int, int]) -> np.ndarray:
         peak = np.abs(weight).max(within_channel if settings.per_channel else None, keepdims=True)
-        step = peak.clip(1e-30) / levels
-        return weight - (weight / step).round() * step
+        scale = peak.clip(1e-30) / levels
+        return weight - (weight / scale).round() * scale
 
     from_writers = _gram([error(weight, (1, 2)) for weight in writers]) * _gram(readers)
     from_readers = _gram([error(weight, (0, 2)) for weight in readers]) * _gram(writers)

@@ -1,8 +1,8 @@
 """The closed-form solver: the integer weights Q with the least E|y − Qx|² + λ|Q − W|².
 
-x comes from the quantized stream and y from the float one, so each layer also undoes what it can of
-the error of those before it (as in Qronos, arXiv:2505.11695). Completing the square turns the loss
-into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued optimum; `lattice` rounds T.
+x is the layer's input in the quantized model and y its output in the float model, so each layer also undoes
+what it can of the error of those before it (as in Qronos, arXiv:2505.11695). Completing the square turns the
+loss into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued optimum; `lattice` rounds T.
 """
 
 import torch
@@ -13,7 +13,7 @@ from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.method import register_method
 
 _JUDGING_CHANNELS = 128  # enough to tell how much of a correction is noise
-_CACHED_ELEMENTS, _FILLING_ELEMENTS = 1 << 18, 1 << 26  # rounded at a time, on a CPU and on a GPU
+_CACHED_ELEMENTS, _FILLING_ELEMENTS = 1 << 18, 1 << 26  # how many to round at a time, on a CPU and on a GPU
 
 _Bounds = tuple[Tensor, Tensor]
 
@@ -36,7 +36,8 @@ class Solver(LayerMethod):
         statistics, weight = problem.statistics, ordered(problem.weight)
         covariance, noise = ordered(statistics.error_covariance), ordered(statistics.sampling_noise)
         signal = torch.linalg.solve_triangular(factor, covariance, upper=False)
-        # Every slice of a very wide layer sees the whole error, and must undo only its share.
+        # A very wide layer is solved in slices of its inputs. Each sees the whole error, and must undo only
+        # its share.
         share = _trust(signal, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
         target = weight + torch.linalg.solve_triangular(factor.mT, signal * share, upper=True)
 
@@ -79,7 +80,7 @@ class Solver(LayerMethod):
         hessian = hessian.gather(2, order[:, None].expand_as(hessian))
         scarcity = min(1.0, problem.matrix.width / statistics.count)
         damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
-        # Inputs that never varied say nothing about the weights: any pull keeps those at W.
+        # Constant inputs say nothing about their weights. Any positive damping keeps those weights at W.
         damping = torch.where(damping > 1e-20, damping, 1.0)
         added = torch.zeros_like(damping)
         for _ in range(8):
@@ -109,9 +110,10 @@ def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
-    """How much of the change of weights that undoes inherited error is more than fitted noise.
+    """The share of the weights' correction for earlier layers' error that is real, and not fitted noise.
 
-    Most of what 8-bit activations add cannot be predicted, and a wide layer that tried would add to it.
+    Most of the error from 8-bit activations is unpredictable, and a wide layer that tried to undo it would
+    add to it.
     """
     some = slice(None, None, max(1, signal.shape[2] // _JUDGING_CHANNELS))
     chance = torch.linalg.solve_triangular(factor, noise[..., some], upper=False)
@@ -121,7 +123,7 @@ def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
 def _errors_after_feedback(
     problem: LayerProblem, target: Tensor, factor: Tensor, scales: Tensor, bounds: _Bounds
 ) -> Tensor:
-    """The true loss of every candidate, all rounded side by side."""
+    """The exact loss of each candidate scale after GPTQ's rounding. All are rounded in one call."""
     scale = problem.spread(scales).transpose(0, 1)
     in_steps = (target[:, :, None] / scale[:, None]).flatten(2)
     _, residual = round_with_feedback(in_steps, factor, *(bound.repeat(1, len(scales)) for bound in bounds))
@@ -146,8 +148,8 @@ def _rough_errors(
 def _attenuation(problem: LayerProblem, weight: Tensor, with_inputs: Tensor) -> Tensor:
     """For each scale, the slope of the quantized output against the float one.
 
-    Least squares answers noise by shrinking, and a shrunken channel under-fires the Relu after it.
-    Dividing by the slope's square root gives the channel its variance back.
+    Least squares shrinks the weights of a noisy channel, so the Relu after it fires too seldom. Dividing by
+    the slope's square root gives the channel its variance back.
     """
     statistics = problem.statistics
     with_output = with_inputs + statistics.error_covariance
@@ -155,7 +157,7 @@ def _attenuation(problem: LayerProblem, weight: Tensor, with_inputs: Tensor) -> 
     variance = (problem.weight * (with_output + statistics.error_covariance)).sum(2) + error_share
     variance = problem.collect(variance)
     slope = problem.collect((weight * with_output).sum(2)) / variance
-    # A channel that never varied, or whose signal is mostly lost, has no slope worth the name.
+    # The slope means nothing for a channel that is constant, or whose signal is mostly lost.
     varies = variance > 1e-8 * problem.collect(
         (problem.weight @ statistics.input_mean[..., None]).square().sum(2)
     )
@@ -173,7 +175,10 @@ def _polish(
     bounds: _Bounds,
     sweeps: int,
 ) -> Tensor:
-    """Improves `steps` in place, each sweep followed by their least-squares scale. `weighted` is H·target."""
+    """Improves the codes in place by coordinate descent, refitting the scale after each sweep.
+
+    `weighted` is H·target. Returns the new scale.
+    """
     for _ in range(sweeps):
         before = problem.spread(scale)[:, None]
         descend(steps, slope, target / before, hessian, *bounds)

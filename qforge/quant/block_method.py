@@ -1,4 +1,4 @@
-"""What a method that fits a whole block is given, and the judging that keeps or drops its answer."""
+"""The hook for methods that fit a whole block, and the check that keeps or drops a method's answer."""
 
 import math
 from collections.abc import Iterator
@@ -14,29 +14,29 @@ from qforge.core import events
 from qforge.core.graph import name_of
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Tensors
+from qforge.quant.block_runner import BlockRunner, Boundary, Caches, load
 from qforge.quant.blocks import Block
 from qforge.quant.fake_quantized import FakeQuantized
 from qforge.quant.learning.loss import BlockLoss
 from qforge.quant.method import Method
 from qforge.quant.seeds import seeded
-from qforge.quant.streams import Cut, Stream, Streams, load
 from qforge.quant.weights import settle_bias, snap_grids
 
 
 @dataclass(frozen=True)
 class BlockProblem:
-    streams: Streams
+    runner: BlockRunner
     block: Block
-    before: Cut
-    targets: Stream
+    before: Boundary
+    targets: Caches
     """The float model's tensors after the block."""
     ideals: dict[ir.Node, Tensor]
-    """For each quantized layer, the real weights that its codes stand for."""
+    """For each quantized layer, the unrounded weights that its codes approximate."""
     free_groups: set[str]
     """The groups whose grids may still change."""
     loss: BlockLoss
     training: int
-    """How many samples, from the first, a method may see. The rest judge its answer."""
+    """A method may train on this many samples, counted from the first. The rest are held out to judge it."""
 
     @property
     def name(self) -> str:
@@ -48,22 +48,22 @@ class BlockProblem:
 
     def draft(self) -> QuantPlan:
         """A copy of the plan so far, in which `weights[layer]` and `groups[free group]` may be replaced."""
-        plan = self.streams.plan
+        plan = self.runner.plan
         return replace(plan, groups=dict(plan.groups), weights=dict(plan.weights))
 
     def outputs(self, plan: QuantPlan, held_out: bool = False) -> Iterator[tuple[Tensors, Tensors]]:
         """For each batch of the training samples, the block's outputs under `plan` and in the float model."""
-        network, block, names = self.streams.network, self.block, self.loss.outputs
+        network, block, names = self.runner.network, self.block, self.loss.outputs
         hooks = FakeQuantized(network, plan)
         start, stop = (self.training, None) if held_out else (0, self.training)
-        for rows in self.streams.batches(block, start, stop):
+        for rows in self.runner.batches(block, start, stop):
             inputs = load(self.before.quantized, block.inputs, rows)
             yield network.run(block.nodes, inputs, names, hooks), load(self.targets, names, rows)
 
     @torch.no_grad()
     def error(self, plan: QuantPlan, held_out: bool = False) -> float:
         """The loss under `plan`, summed over the training samples."""
-        return self.streams.retrying(
+        return self.runner.retrying(
             lambda: sum(
                 self.loss(outputs, targets).item() * len(next(iter(targets.values())))
                 for outputs, targets in self.outputs(plan, held_out)
@@ -72,7 +72,7 @@ class BlockProblem:
 
 
 class BlockMethod(Method):
-    """Blocks come in execution order, each after the layer methods have been through it."""
+    """Blocks come in execution order, each after the layer methods have fitted its layers."""
 
     reads = (
         "init crops.* finetune_epochs finetune_block_size finetune.holdout finetune.fisher "
@@ -81,13 +81,13 @@ class BlockMethod(Method):
     fits_blocks = True
 
     def fit(self, problem: BlockProblem) -> QuantPlan | None:
-        """A changed `problem.draft()`, or None if it has nothing to offer."""
+        """Returns a changed `problem.draft()`, or None to leave the block as it is."""
         raise NotImplementedError
 
 
 def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
     """Takes the method's answer into the plan, unless the held-out samples show that it is no better."""
-    title, plan = f"{method.name} {problem.name}", problem.streams.plan
+    title, plan = f"{method.name} {problem.name}", problem.runner.plan
     try:
         with seeded(seed, f"{method.name}/{problem.name}"):
             answer = method.fit(problem) if problem.loss.outputs else None
@@ -98,7 +98,7 @@ def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
         events.note(f"{title}: nothing to learn.")
         return
     answer = _settled(title, answer, problem, method.settings)
-    judged = problem.training < problem.streams.samples
+    judged = problem.training < problem.runner.samples
     before, after = (problem.error(each, held_out=judged) for each in (plan, answer))
     kept = after < before or (not judged and math.isfinite(after))
     gain = 10 * math.log10(max(before, 1e-30) / max(after, 1e-30)) if math.isfinite(after) else -math.inf
@@ -112,8 +112,8 @@ def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
 
 
 def _settled(title: str, answer: QuantPlan, problem: BlockProblem, settings: QuantConfig) -> QuantPlan:
-    """The answer as the hardware can hold it. A method's slip must not reach the exporters."""
-    plan, settled = problem.streams.plan, problem.draft()
+    """Checks a method's answer, which may be a plug-in's, and rounds it to what the hardware holds."""
+    plan, settled = problem.runner.plan, problem.draft()
     grids = {name: grid for name, grid in answer.groups.items() if grid != plan.groups.get(name)}
     layers = {name for name, layer in answer.weights.items() if layer is not plan.weights.get(name)}
     if foreign := sorted((grids.keys() - problem.free_groups) | layers.difference(problem.layers)):

@@ -1,4 +1,4 @@
-"""Cuts the graph into runs of nodes that are fitted together."""
+"""Splits the graph into blocks: runs of consecutive nodes that are fitted together."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from qforge.core.operands import activations_read, is_float
 class Block:
     nodes: Sequence[ir.Node]
     needed_later: frozenset[str]
-    """The tensors that outlive the block, whether it or an earlier one wrote them."""
+    """The tensors that are still needed after this block, whether it or an earlier block wrote them."""
 
     @property
     def layers(self) -> list[ir.Node]:
@@ -39,19 +39,19 @@ class Block:
         return [name for name in self.written if name in self.needed_later]
 
     def by_layer(self) -> list["Block"]:
-        """Pieces that each start with a layer, after one for any nodes ahead of the first."""
+        """Splits the block before each layer. Nodes ahead of the first form a block of their own."""
         return _split(self, [index for index, node in enumerate(self.nodes) if has_weights(node)])
 
 
 def find_blocks(nodes: Sequence[ir.Node], outputs: Collection[str], most_layers: int) -> list[Block]:
     """Each block ends where the fewest tensors are live, so a residual unit stays whole if it fits.
 
-    Among such places it takes the most layers, and then stops at once. It never goes on past a mean that
-    all the data pass through, which would leave so few values that the block learned them by heart. Nodes
-    ahead of a block's first layer go by themselves, so that training does not run them again and again.
+    Of such places it takes the earliest that includes the most layers. A block never extends past a global
+    mean that all the data pass through, since it would overfit the few values that are left. Nodes ahead of a
+    block's first layer get a block of their own, so that training does not run them in every iteration.
     """
     widths = _live_counts(nodes)
-    cuts, start = [], 0
+    boundaries, start = [], 0
     while layers := [index for index in range(start, len(nodes)) if has_weights(nodes[index])]:
         limit = layers[most_layers] if len(layers) > most_layers else len(nodes)
         pools = (
@@ -63,8 +63,8 @@ def find_blocks(nodes: Sequence[ir.Node], outputs: Collection[str], most_layers:
             for end in range(layers[0] + 1, limit + 1)
         ]
         start = min(ranked)[-1]
-        cuts += [layers[0], start]
-    return _split(Block(nodes, frozenset(outputs)), cuts)
+        boundaries += [layers[0], start]
+    return _split(Block(nodes, frozenset(outputs)), boundaries)
 
 
 def _splits_activation(nodes: Sequence[ir.Node], end: int) -> bool:
@@ -74,7 +74,7 @@ def _splits_activation(nodes: Sequence[ir.Node], end: int) -> bool:
 
 
 def _live_counts(nodes: Sequence[ir.Node]) -> list[int]:
-    """For each gap between nodes, the float tensors that cross it on their way to another node."""
+    """For each gap between two nodes, the number of float tensors that a later node still has to read."""
     live: set[ir.Value] = set()
     counts = [0]
     for node in reversed(nodes):
@@ -84,13 +84,13 @@ def _live_counts(nodes: Sequence[ir.Node]) -> list[int]:
     return [max(count, 1) for count in reversed(counts)]
 
 
-def _split(whole: Block, cuts: list[int]) -> list[Block]:
-    pieces, needed = [], whole.needed_later
-    for start, end in reversed(list(pairwise(sorted({0, *cuts, len(whole.nodes)})))):
-        piece = Block(whole.nodes[start:end], needed)
-        pieces.append(piece)
-        needed = needed.difference(piece.written).union(piece.inputs)
-    return pieces[::-1]
+def _split(whole: Block, boundaries: list[int]) -> list[Block]:
+    blocks, needed = [], whole.needed_later
+    for start, end in reversed(list(pairwise(sorted({0, *boundaries, len(whole.nodes)})))):
+        block = Block(whole.nodes[start:end], needed)
+        blocks.append(block)
+        needed = needed.difference(block.written).union(block.inputs)
+    return blocks[::-1]
 
 
 def _read_by(nodes: Sequence[ir.Node]) -> list[str]:

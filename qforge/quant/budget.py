@@ -1,4 +1,4 @@
-"""Shares `quant.memory_budget_gb` out. It goes by shapes alone, so that a build's result is repeatable."""
+"""Divides up `quant.memory_budget_gb`. It looks only at shapes, not at free memory, so builds repeat."""
 
 import math
 from collections.abc import Iterable
@@ -9,9 +9,9 @@ from qforge.engine.network import Network
 from qforge.quant.layerwise.matrix import LayerMatrix
 
 _LIBRARIES = 0.7e9  # bytes that Python, torch, ONNX Runtime and LLVM take
-# FP32 copies that are held at once.
+# How many FP32 copies of each are held at once.
 _OF_WEIGHTS, _OF_LARGEST_TENSOR, _OF_COVARIANCE, _OF_TRAINED_TENSORS = 6, 8, 5, 3
-_LEAST_FOR_A_BATCH = 0.25e9  # smaller batches would save little beside the libraries
+_LEAST_FOR_A_BATCH = 0.25e9  # smaller batches would save little next to what the libraries take
 
 
 class MemoryBudget:

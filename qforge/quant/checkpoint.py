@@ -13,7 +13,7 @@ _ARRAYS = ("codes", "scale", "zero_point", "bias")
 
 
 class Checkpoint:
-    """Named after the plan as it starts and the other inputs of the fit, so it cannot be stale."""
+    """Its key is a hash of the starting plan and of the fit's other inputs, so it can never be stale."""
 
     def __init__(self, plan: QuantPlan, *inputs: object) -> None:
         self._plan = plan

@@ -1,4 +1,4 @@
-"""More samples from few images: the last layers have so few patches that they learn them by heart."""
+"""Adds random crops of the images, since the last layers would overfit the few patches that they see."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _SMALLEST_SIDE = 32
 
 
 class WithCrops:
-    """Each sample, then its crops: side by side, so that a split of the samples keeps them together."""
+    """Yields each sample followed by its crops, so that holding a sample out also holds out its crops."""
 
     def __init__(self, samples: Samples, inputs: list[TensorSpec], settings: CropSettings, seed: int) -> None:
         self._samples = samples

@@ -96,7 +96,7 @@ def _check_same_outputs(method: str, before: Network, after: Network, samples: S
 
 
 def _same(expected: Tensor, actual: Tensor | None) -> bool:
-    """Whole numbers are not compared, as a last bit may tip an ArgMax. Nor are a mask's sentinels."""
+    """Skips integer outputs, as a change in the last bit may flip an ArgMax, and the infinities of a mask."""
     if actual is None or actual.shape != expected.shape:
         return False
     if not expected.is_floating_point():

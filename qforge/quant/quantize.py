@@ -1,4 +1,4 @@
-"""The order of the methods, from a float network to its plan."""
+"""Runs the quantization methods in order, to turn a float network into a plan."""
 
 import tempfile
 from pathlib import Path
@@ -27,9 +27,9 @@ def quantize(
     work_folder: Path | None = None,
     annotation: Annotation | None = None,
 ) -> QuantPlan:
-    """Graph passes run before this. Caches spill into `work_folder`.
+    """The graph passes must have run already. Caches that do not fit in memory go to `work_folder`.
 
-    `annotation` is what `place_types` gives, if the caller has it already. Its plan is filled in.
+    `annotation` is the result of `place_types`, if the caller has it already. Its plan is filled in.
     """
     annotation = annotation or place_types(network.model.graph, settings, scheme)
     reconstruction = Reconstruction(network, annotation, settings, seed)

@@ -1,4 +1,4 @@
-"""Gives every sharing group its scale, from one pass of the float model that holds no activations."""
+"""Gives every sharing group its scale, from one pass of the float model that stores no activations."""
 
 import math
 from collections import defaultdict
@@ -29,7 +29,7 @@ Sources = tuple[ir.Value, ...]
 
 
 def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
-    """Groups that keep their range under any method, since their rare large values are the signal."""
+    """The groups that keep their min/max range under any method, as their rare large values matter most."""
     groups = {annotation.plan.tensors.get(name_of(end), "") for end in (*graph.inputs, *npu_outputs(graph))}
     exact = meanings.whole_numbers(graph) | meanings.coordinates(graph) | meanings.infinities(graph)
     for group, sources in annotation.sources.items():
@@ -81,14 +81,14 @@ class Ranges:
 
     def _grid(self, sources: Sources, dtype: IntType, datapath: Datapath) -> Grid:
         observer = self._observers[sources]
-        # At 16 bits, room for values that calibration has not seen costs far less than clipping them would.
+        # At 16 bits, leaving room for larger values than calibration saw costs far less than clipping them.
         has_bits_to_spare = self._settings.protect and dtype.bits >= 16 and not datapath.snaps
         room = _HEADROOM if has_bits_to_spare and not all(map(_is_bounded, sources)) else 1
         low, high = observer.range(dtype)
         grid = grid_for(low * room, high * room, dtype)
-        if self._near_whole.isdisjoint(sources) or grid.scale > room:  # too coarse to hold them all
+        if self._near_whole.isdisjoint(sources) or grid.scale > room:  # too coarse for whole numbers
             return grid
-        room = room if grid.scale < 1 else 1  # whole numbers come first
+        room = room if grid.scale < 1 else 1  # give up the headroom if it would skip whole numbers
         only_whole = self._whole.issuperset(sources)
         return _holding_whole_numbers(observer.low * room, observer.high * room, dtype, only_whole)
 
@@ -130,7 +130,8 @@ class Ranges:
 
     def _what_matters(self, value: ir.Value, tensor: Tensor) -> Tensor:
         """The values that the grid must hold. Masks and infinities only have to saturate."""
-        if softmax := _softmax_of(value):  # it sends whatever lies far below its row's largest to zero
+        # Softmax gives zero for values far below their row's largest, so those can be clipped.
+        if softmax := _softmax_of(value):
             axis = attribute(softmax, "axis", -1)
             largest = tensor.amax(axis + (axis >= 0), keepdim=True)
             floor = largest - self._settings.observer.softmax_depth
@@ -141,7 +142,7 @@ class Ranges:
 
 
 def _with_stand_ins(tensor: Tensor, is_sentinel: Tensor) -> Tensor:
-    """Each sentinel comes near enough to leave the real values a fine grid, and stays well clear of them."""
+    """Replaces masks and infinities by a value well beyond the real ones, but not too large for a grid."""
     if not is_sentinel.any():
         return tensor
     peak = float(torch.where(is_sentinel, 0.0, tensor).abs().max())
@@ -149,10 +150,11 @@ def _with_stand_ins(tensor: Tensor, is_sentinel: Tensor) -> Tensor:
 
 
 def _holding_whole_numbers(low: float, high: float, dtype: IntType, only_whole: bool) -> Grid:
-    """A scale that is a power of two has every whole number on a code. Spare codes go to both ends."""
+    """If the scale is a power of two, every whole number has a code. Spare codes go to both ends."""
     scale = 2.0 ** math.ceil(math.log2(grid_for(low, high, dtype).scale))
     scale = max(scale, 1.0) if only_whole else scale
-    spare = (dtype.qmax - (high - low) / scale) * (dtype.bits > 8 or low < 0)  # a byte keeps its own codes
+    # Unsigned 8-bit values keep a zero point of 0.
+    spare = (dtype.qmax - (high - low) / scale) * (dtype.bits > 8 or low < 0)
     return Grid(dtype, scale, 0 if dtype.signed else min(round(spare / 2 - low / scale), dtype.qmax))
 
 
@@ -162,7 +164,7 @@ def _is_bounded(value: ir.Value) -> bool:
 
 
 def _is_averaged(value: ir.Value) -> bool:
-    """Whether all of it goes into a global mean, which averages rounding out, but not clipping."""
+    """Whether the tensor feeds only a global mean, which averages out rounding errors but not clipping."""
     while reader := sole_reader(value):
         if reader.op_type not in CLAMPS | {"Add"}:
             return reader.op_type in GLOBAL_MEANS

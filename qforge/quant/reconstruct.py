@@ -1,4 +1,4 @@
-"""Walks the network block by block: solve each layer, learn the block, move the streams on."""
+"""Goes through the network block by block: solves each layer, trains the block, then runs it for the next."""
 
 import math
 from functools import partial
@@ -15,6 +15,7 @@ from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
 from qforge.quant.annotate import Annotation
 from qforge.quant.block_method import BlockMethod, BlockProblem, try_on_block
+from qforge.quant.block_runner import BlockRunner, Boundary
 from qforge.quant.blocks import Block, find_blocks
 from qforge.quant.budget import MemoryBudget
 from qforge.quant.checkpoint import Checkpoint
@@ -28,7 +29,6 @@ from qforge.quant.learning.rounding import WeightRounding
 from qforge.quant.method import MethodsIdentity, chosen_methods, learns
 from qforge.quant.ranges import unclipped_groups
 from qforge.quant.seeds import seeded
-from qforge.quant.streams import Cut, Streams
 from qforge.quant.weights import settle_bias
 
 
@@ -39,7 +39,7 @@ def _layer_methods(settings: QuantConfig) -> list[LayerMethod]:
 
 
 def _block_methods(settings: QuantConfig) -> list[BlockMethod]:
-    """A weight rounding gives way to one that is built on it, as AdaRound does to BRECQ."""
+    """A weight rounding is skipped if a subclass of it is chosen too, as BRECQ is of AdaRound."""
     methods, chosen = [], [method for method in chosen_methods(settings) if method.fits_blocks]
     for method in chosen:
         if not issubclass(method, WeightRounding):
@@ -78,14 +78,16 @@ class Reconstruction:
             )
         storage = Storage(network.device, budget.for_caches, work_folder)
         views = WithCrops(samples, input_specs(network.model), settings.crops, self._seed)
-        self._streams = Streams(network, self._annotation.plan, storage, len(views))
-        # The solver must not see the samples that judge what is learned: it would look too good on them.
+        self._runner = BlockRunner(network, self._annotation.plan, storage, len(views))
+        # Learning is judged against the solver's answer on the held-out samples. The solver must not be
+        # fitted to them either, or the comparison would favour it.
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
         self._training = (len(samples) - held_out * bool(self._block_methods)) * views.views
-        self._fitter = LayerFitter(self._streams, self._layer_methods, settings, self._seed, self._training)
+        self._fitter = LayerFitter(self._runner, self._layer_methods, settings, self._seed, self._training)
 
-        if not self._block_methods:  # nothing looks back, so the streams need not wait at a block's start
-            blocks = [piece for block in blocks for piece in block.by_layer()]
+        # Only block methods need a block's inputs kept, so without them each layer can be a block of its own.
+        if not self._block_methods:
+            blocks = [part for block in blocks for part in block.by_layer()]
         plan, methods = self._annotation.plan, MethodsIdentity(settings)
         checkpoint = Checkpoint(plan, NetworkIdentity(network), samples, settings, self._seed, methods)
         if checkpoint.finished:
@@ -95,7 +97,8 @@ class Reconstruction:
         else:
             for number in range(len(blocks)):
                 checkpoint.restore(number)
-        for node in self._annotation.weight_types:  # an earlier block may have moved a layer's input scale
+        # A layer's input scale may have changed in another block, and the bias's scale depends on it.
+        for node in self._annotation.weight_types:
             plan.weights[name_of(node)] = settle_bias(node, plan.weights[name_of(node)], plan, settings)
 
     def _walk(self, blocks: list[Block], samples: Samples, checkpoint: Checkpoint) -> None:
@@ -106,66 +109,67 @@ class Reconstruction:
                 outputs = [name for block in blocks for name in block.outputs]
                 self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
 
-        cut = network.retrying(lambda: self._streams.start(samples))
+        boundary = network.retrying(lambda: self._runner.start(samples))
         with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:
             for number, block in enumerate(blocks):
                 if number < checkpoint.finished:
                     checkpoint.restore(number)
-                    cut = self._pass(block, cut)
+                    boundary = self._run_fitted_block(block, boundary)
                 else:
                     with checkpoint.recording(number):
-                        cut = self._cross(block, cut)
+                        boundary = self._fit_block(block, boundary)
                 advance(len(self._quantized_layers(block)))
 
-    def _pass(self, block: Block, before: Cut) -> Cut:
-        """Past a block that is fitted already, in the very steps of `_cross`, so with the same bits."""
-        streams, floats = self._streams, before.float
-        for piece in block.by_layer() if self._layer_methods and self._quantized_layers(block) else [block]:
-            floats = streams.retrying(partial(streams.advance_float, piece, floats))
-        return Cut(floats, streams.retrying(lambda: streams.advance_quantized(block, before.quantized)))
+    def _run_fitted_block(self, block: Block, before: Boundary) -> Boundary:
+        """Runs a block that a checkpoint restored, exactly as `_fit_block` would, to get the same bits."""
+        runner, floats = self._runner, before.float
+        for part in block.by_layer() if self._layer_methods and self._quantized_layers(block) else [block]:
+            floats = runner.retrying(partial(runner.advance_float, part, floats))
+        return Boundary(floats, runner.retrying(lambda: runner.advance_quantized(block, before.quantized)))
 
-    def _cross(self, block: Block, before: Cut) -> Cut:
-        streams, retrying = self._streams, self._streams.retrying
+    def _fit_block(self, block: Block, before: Boundary) -> Boundary:
+        runner, retrying = self._runner, self._runner.retrying
         ideals = {node: self._network.layer_parameters(node)[0] for node in self._quantized_layers(block)}
         as_a_whole = bool(self._block_methods and ideals)
         if self._layer_methods and ideals:
             after = before
             *leading, last = block.by_layer()
-            for piece in leading:
-                after = self._cross_layer(piece, after, ideals)
-            after = self._cross_layer(last, after, ideals, quantized=not as_a_whole)
+            for part in leading:
+                after = self._fit_layer(part, after, ideals)
+            after = self._fit_layer(last, after, ideals, quantized=not as_a_whole)
             if not as_a_whole:
                 return after
             targets = after.float
         else:
-            targets = retrying(lambda: streams.advance_float(block, before.float))
+            targets = retrying(lambda: runner.advance_float(block, before.float))
         if as_a_whole:
             loss = retrying(
-                partial(BlockLoss, self._loss, self._settings, streams, block, targets, self._importance)
+                partial(BlockLoss, self._loss, self._settings, runner, block, targets, self._importance)
             )
             free = self._free_groups(block)
-            problem = BlockProblem(streams, block, before, targets, ideals, free, loss, self._training)
+            problem = BlockProblem(runner, block, before, targets, ideals, free, loss, self._training)
             for method in self._block_methods:
                 try_on_block(method, problem, self._seed)
-        return Cut(targets, retrying(lambda: streams.advance_quantized(block, before.quantized)))
+        return Boundary(targets, retrying(lambda: runner.advance_quantized(block, before.quantized)))
 
-    def _cross_layer(
-        self, piece: Block, cut: Cut, ideals: dict[ir.Node, Tensor], quantized: bool = True
-    ) -> Cut:
-        streams, retrying = self._streams, self._streams.retrying
-        if piece.nodes[0] in ideals:
-            floats, ideals[piece.nodes[0]] = retrying(lambda: self._fitter.fit(piece, cut))
+    def _fit_layer(
+        self, part: Block, before: Boundary, ideals: dict[ir.Node, Tensor], quantized: bool = True
+    ) -> Boundary:
+        runner, retrying = self._runner, self._runner.retrying
+        if part.nodes[0] in ideals:
+            floats, ideals[part.nodes[0]] = retrying(lambda: self._fitter.fit(part, before))
         else:
-            floats = retrying(lambda: streams.advance_float(piece, cut.float))
-        return Cut(
-            floats, retrying(lambda: streams.advance_quantized(piece, cut.quantized)) if quantized else {}
+            floats = retrying(lambda: runner.advance_float(part, before.float))
+        return Boundary(
+            floats,
+            retrying(lambda: runner.advance_quantized(part, before.quantized)) if quantized else {},
         )
 
     def _quantized_layers(self, block: Block) -> list[ir.Node]:
         return [node for node in block.layers if node in self._annotation.weight_types]
 
     def _free_groups(self, block: Block) -> set[str]:
-        """A grid may learn only in the block that sees all the values it must hold."""
+        """The groups whose grids this block may change: those for which it computes every value."""
         plan, names, written = self._annotation.plan, {node.name for node in block.nodes}, set(block.written)
         free = {
             group

@@ -56,7 +56,7 @@ def residual(tmp_path):
 
 @contextmanager
 def interrupted_after(blocks):
-    cross, crossed = Reconstruction._cross, []
+    cross, crossed = Reconstruction._fit_block, []
 
     def counting(self, block, before):
         if len(crossed) == blocks:
@@ -65,7 +65,7 @@ def interrupted_after(blocks):
         return cross(self, block, before)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Reconstruction, "_cross", counting)
+        patch.setattr(Reconstruction, "_fit_block", counting)
         yield
 
 
@@ -74,7 +74,7 @@ def test_a_build_stopped_after_every_block_fits_each_once_and_gives_the_same_byt
     residual, name, monkeypatch
 ):
     settings = METHODS[name] | {"cache__enabled": False}
-    fitted = spy(monkeypatch, Reconstruction, "_cross")
+    fitted = spy(monkeypatch, Reconstruction, "_fit_block")
     residual.build("unbroken", **settings)
     blocks = len(fitted)
     assert blocks >= 3
@@ -139,7 +139,7 @@ def test_a_change_never_resumes(residual, change, monkeypatch):
     with interrupted_after(2):
         residual.build(**SOLVE)
     settings = SOLVE | (CHANGES[change](residual, monkeypatch) or {})
-    fitted = spy(monkeypatch, Reconstruction, "_cross")
+    fitted = spy(monkeypatch, Reconstruction, "_fit_block")
     residual.build(**settings)
     assert len(fitted) == (BLOCKS - 2 if change == "nothing" else BLOCKS)
 
@@ -179,7 +179,7 @@ def test_edited_plugin_code_or_data_never_resumes(residual, monkeypatch, request
         residual.build(**settings)
     with (residual.folder / edited).open("a") as file:
         file.write("GAIN = 2\n")
-    fitted = spy(monkeypatch, Reconstruction, "_cross")
+    fitted = spy(monkeypatch, Reconstruction, "_fit_block")
     residual.build(**settings)
     assert len(fitted) == left
 
@@ -190,7 +190,7 @@ def test_a_kernel_without_a_source_file_never_resumes(residual, monkeypatch):
     monkeypatch.setitem(registry._builders, ("", "Relu"), lambda node: typed["relu"])
     with interrupted_after(2):
         residual.build(**SOLVE)
-    fitted = spy(monkeypatch, Reconstruction, "_cross")
+    fitted = spy(monkeypatch, Reconstruction, "_fit_block")
     residual.build(**SOLVE)
     assert len(fitted) == BLOCKS
 
@@ -206,9 +206,9 @@ def test_a_damaged_checkpoint_is_fitted_again(residual):
 
 
 def test_a_failure_after_the_last_block_costs_no_fit_and_loses_no_warning(residual, monkeypatch):
-    cross = Reconstruction._cross
+    cross = Reconstruction._fit_block
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Reconstruction, "_cross", lambda *given: events.warn("odd block") or cross(*given))
+        patch.setattr(Reconstruction, "_fit_block", lambda *given: events.warn("odd block") or cross(*given))
         patch.setattr(stages, "to_qdq", lambda *_: 1 / 0)
         residual.build(**SOLVE)
     walks = spy(monkeypatch, Reconstruction, "_walk")

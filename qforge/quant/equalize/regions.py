@@ -20,7 +20,7 @@ from qforge.core.op_traits import COMMUTES_WITH_SCALING, ELEMENTWISE, LINEAR, RE
 
 @dataclass(eq=False)
 class Region:
-    """Dividing a channel in every writer, and multiplying it in every reader, cancels out."""
+    """Connected tensors in which every writer can divide a channel, and every reader multiply it back."""
 
     channels: int
     tensors: dict[ir.Value, int] = field(default_factory=dict)
@@ -65,7 +65,7 @@ def _written_axis(node: ir.Node) -> int | None:
 
 
 def _grow(region: Region) -> bool:
-    """Follows the channels both ways. False if they reach anything that would notice a scale."""
+    """Follows the channels up and down the graph. False if they reach a node that rescaling would change."""
     frontier = list(region.tensors)
     for value in frontier:
         axis, producer = region.tensors[value], value.producer()
@@ -105,7 +105,7 @@ def _joined(node: ir.Node, axis: int) -> list[ir.Value]:
         passes = axes is not None and bool((axes % len(before) > axis).all()) and axes.size > 0
     elif node.op_type in RESHAPES:  # in memory order, each element stays in its channel
         passes = before[: axis + 1] == after[: axis + 1]
-    else:  # pooling and resizing leave only the channels of an image apart
+    else:  # pooling and resizing mix values along every axis but an image's channels
         apart = node.op_type in ELEMENTWISE or (axis == 1 and not attribute(node, "extrapolation_value", 0))
         passes = apart and node.op_type in COMMUTES_WITH_SCALING
     return [inputs[0], output] if passes else []

@@ -1,1 +1,1 @@
-"""Methods that fit one layer at a time from second-order statistics, with no gradient steps."""
+"""Methods that fit one layer at a time from second-order statistics, with no training."""

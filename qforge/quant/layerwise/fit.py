@@ -1,4 +1,4 @@
-"""Takes the streams past one layer, fitting its weights on the way."""
+"""Fits one layer's weights, from statistics that are gathered while the float model runs that layer."""
 
 import math
 from dataclasses import replace
@@ -15,46 +15,44 @@ from qforge.core.op_traits import ACTIVATIONS
 from qforge.core.operands import sole_reader
 from qforge.engine.compiled import winograd
 from qforge.engine.network import Tensors
+from qforge.quant.block_runner import BlockRunner, Boundary, Caches, is_signal
 from qforge.quant.blocks import Block
 from qforge.quant.layerwise.matrix import LayerMatrix, draw_positions
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.layerwise.shifts import ShiftedProducts
 from qforge.quant.layerwise.statistics import Accumulator, Statistics
 from qforge.quant.seeds import seeded
-from qforge.quant.streams import Cut, Stream, Streams, is_signal
 from qforge.quant.weights import least_scale, settle_bias, snap_scale
 
-_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # of unfolded patches held at a time
-_WIDE, _PAIRS_OF_TAPS = (
-    1024,
-    45,
-)  # of a 3×3 layer: the inputs from which shifts pay, and the covariance's blocks
+_CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # elements of unfolded patches held at a time
+_WIDE = 1024  # from this many inputs on, `ShiftedProducts` can be quicker than sampling patches
+_PAIRS_OF_TAPS = 45  # of a 3×3 kernel, whose covariance has a submatrix for each pair
 
 
 class LayerFitter:
     def __init__(
-        self, streams: Streams, methods: list[LayerMethod], settings: QuantConfig, seed: int, training: int
+        self, runner: BlockRunner, methods: list[LayerMethod], settings: QuantConfig, seed: int, training: int
     ) -> None:
         """Only the first `training` samples are used: the rest judge what is learned afterwards."""
-        self._streams = streams
+        self._runner = runner
         self._methods = methods
         self._settings = settings
         self._seed = seed
         self._training = training
 
     @torch.no_grad()
-    def fit(self, piece: Block, cut: Cut) -> tuple[Stream, Tensor]:
-        """Fits the layer that starts `piece`. Returns the float stream after it, and the ideal weights."""
-        node, plan, network = piece.nodes[0], self._streams.plan, self._streams.network
+    def fit(self, block: Block, before: Boundary) -> tuple[Caches, Tensor]:
+        """Fits the block's first layer. Returns the float activations after it, and the ideal weights."""
+        node, plan, network = block.nodes[0], self._runner.plan, self._runner.network
         layer = plan.weights[name_of(node)]
         matrix, columns = _effort(node, layer.dtype.bits, self._settings.solver)
         weight, bias = network.layer_parameters(node)
         weight = matrix.from_weight(weight)
-        with seeded(self._seed, piece.name):
+        with seeded(self._seed, block.name):
             accumulator = Accumulator(matrix, weight, bias, self._shifted(node, matrix, columns))
-            after, statistics = self._gather(piece, cut, matrix, columns, accumulator)
+            after, statistics = self._gather(block, before, matrix, columns, accumulator)
             del accumulator
-        _require_finite(piece.name, statistics)
+        _require_finite(block.name, statistics)
 
         least = least_scale(node, layer, plan, self._settings)
         codes, scale, zero_point, least_scales = (
@@ -68,7 +66,7 @@ class LayerFitter:
             return scales.new_tensor(snap_scale(node, scales.cpu().numpy(), plan))
 
         problem = LayerProblem(
-            piece.name,
+            block.name,
             layer.dtype,
             matrix,
             weight,
@@ -92,11 +90,11 @@ class LayerFitter:
             zero_point=rounding.zero_point.cpu().numpy().astype(layer.dtype.storage),
             bias=rounding.bias.cpu().numpy(),
         )
-        plan.weights[piece.name] = settle_bias(node, layer, plan, self._settings)
+        plan.weights[block.name] = settle_bias(node, layer, plan, self._settings)
         return after, matrix.to_weight(rounding.ideal)
 
     def _shifted(self, node: ir.Node, matrix: LayerMatrix, columns: int) -> ShiftedProducts | None:
-        """None if sampling `columns` patches is less work than taking every one by its shifts."""
+        """None if sampling `columns` patches is less work than `ShiftedProducts` on all of them."""
         if not winograd.fits(node) or matrix.slices > 1 or self._training < 2 or matrix.width < _WIDE:
             return None
         shifted, images = ShiftedProducts(node), self._training * shape_of(node.inputs[0])[0]
@@ -104,17 +102,17 @@ class LayerFitter:
         return shifted if shifted.products * images < sampled * _PAIRS_OF_TAPS else None
 
     def _gather(
-        self, piece: Block, cut: Cut, matrix: LayerMatrix, columns: int, accumulator: Accumulator
-    ) -> tuple[Stream, Statistics]:
-        node, streams, constants = piece.nodes[0], self._streams, self._settings.solver
+        self, block: Block, before: Boundary, matrix: LayerMatrix, columns: int, accumulator: Accumulator
+    ) -> tuple[Caches, Statistics]:
+        node, runner, constants = block.nodes[0], self._runner, self._settings.solver
         source, output = name_of(node.inputs[0]), name_of(node.outputs[0])
-        shortcut = _shortcut(node, cut) if constants.correct_shortcut else None
-        device, middle = streams.network.device, self._training // 2
+        shortcut = _shortcut(node, before) if constants.correct_shortcut else None
+        device, middle = runner.network.device, self._training // 2
         halves = draw_positions(matrix.positions * self._training, columns).tensor_split(2)
         chunk = math.ceil(_CHUNK_ELEMENTS[device.type] / (matrix.groups * matrix.inputs))
 
         def add_every_patch(x: Tensor, y: Tensor, first: int) -> None:
-            error = y - streams.network.run([node], {source: x}, [output])[output]
+            error = y - runner.network.run([node], {source: x}, [output])[output]
             for half, own in enumerate((slice(max(middle - first, 0)), slice(max(middle - first, 0), None))):
                 if len(x[own]):
                     accumulator.add_images(x[own], error[own], half)
@@ -127,27 +125,27 @@ class LayerFitter:
                     accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half)
 
         def run(rows: slice) -> Tensors:
-            results = streams.run_float(piece, cut.float, rows, also=(output,))
+            results = runner.run_float(block, before.float, rows, also=(output,))
             if (count := min(rows.stop, self._training) - rows.start) > 0:
-                x = streams.fake_quantized.read(node, 0, cut.quantized[source][rows])
+                x = runner.fake_quantized.read(node, 0, before.quantized[source][rows])
                 y = results[output]
                 if shortcut:
-                    exact = cut.float[shortcut][rows]
-                    signal = is_signal(exact, streams.plan.tensor_grid(shortcut))
-                    y = y + torch.where(signal, exact - cut.quantized[shortcut][rows], 0.0)
+                    exact = before.float[shortcut][rows]
+                    signal = is_signal(exact, runner.plan.tensor_grid(shortcut))
+                    y = y + torch.where(signal, exact - before.quantized[shortcut][rows], 0.0)
                 accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
                 (add_every_patch if accumulator.shifted else add_drawn_patches)(
                     x[:count], y[:count], rows.start
                 )
             return results
 
-        return streams.advance_float(piece, cut.float, run), accumulator.finish(
+        return runner.advance_float(block, before.float, run), accumulator.finish(
             constants.pooled_weight * (matrix.positions > 1)
         )
 
 
 def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerMatrix, int]:
-    """How the layer is sliced, and the patches to sample. Fine weights lose nothing to rough statistics."""
+    """How to slice the layer, and how many patches to sample. With many bits, rough statistics do as well."""
     quick = bits >= constants.quick_bits
     matrix = LayerMatrix(
         node, min(constants.max_inputs, constants.quick_inputs) if quick else constants.max_inputs
@@ -165,14 +163,14 @@ def _feeds_activation(node: ir.Node) -> bool:
     return any(reader.op_type in ACTIVATIONS for reader in readers)
 
 
-def _shortcut(node: ir.Node, cut: Cut) -> str | None:
-    """The tensor that the layer's output is added to, if it is known already. Only the sum matters."""
+def _shortcut(node: ir.Node, before: Boundary) -> str | None:
+    """The tensor that the layer's output is added to, if known already. The layer can undo its error."""
     output = node.outputs[0]
     add = sole_reader(output)
     if add is None or add.op_type != "Add":
         return None
     other = add.inputs[add.inputs[0] is output]
-    return name_of(other) if name_of(other) in cut.float and shape_of(other) == shape_of(output) else None
+    return name_of(other) if name_of(other) in before.float and shape_of(other) == shape_of(output) else None
 
 
 def _require_finite(layer: str, statistics: Statistics) -> None:
@@ -185,7 +183,7 @@ def _require_finite(layer: str, statistics: Statistics) -> None:
 
 
 def _check(method: LayerMethod, problem: LayerProblem, rounding: Rounding) -> None:
-    """A method's slip must not wrap around silently when its steps become integers."""
+    """A faulty method's codes must not wrap around silently when they are cast to integers."""
     lowest, highest = (bound[..., None] for bound in problem.bounds(rounding.zero_point))
     on_grid = (rounding.steps.round().clamp(lowest, highest) == rounding.steps).all()
     if not (

@@ -13,7 +13,8 @@ from qforge.core.graph import attribute, shape_of
 class LayerMatrix:
     """Weights as [problems, channels, width], a batch of independent least-squares problems.
 
-    There is one problem for each group, or several where a group has more than `max_inputs` inputs.
+    There is one problem for each group of a convolution, or several where a group has more than `max_inputs`
+    inputs.
     """
 
     def __init__(self, node: ir.Node, max_inputs: int | None = None) -> None:
@@ -27,7 +28,7 @@ class LayerMatrix:
         self.slices = math.ceil(self.inputs / (max_inputs or self.inputs))
         self.width = math.ceil(self.inputs / self.slices)
         self.positions = math.prod(shape_of(node.outputs[0])) // (self.groups * self.channels)
-        """The patches in one sample."""
+        """How many patches one sample has."""
         self._shares: list[Tensor] = []
 
     def from_weight(self, weight: Tensor) -> Tensor:
@@ -127,7 +128,7 @@ class LayerMatrix:
 
 
 def draw_positions(total: int, wanted: int) -> Tensor:
-    """One from each of `wanted` equal stretches: spread evenly, and in memory order."""
+    """One random position from each of `wanted` equal intervals: evenly spread, and in memory order."""
     if wanted >= total:
         return torch.arange(total)
     places = (torch.arange(wanted) + torch.rand(wanted, dtype=torch.float64)) * (total / wanted)

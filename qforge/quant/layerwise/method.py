@@ -20,13 +20,13 @@ class Rounding:
     """A layer's integer weights while they are being chosen."""
 
     steps: Tensor
-    """Codes less their zero point, as floats: [problems, channels, width]."""
+    """The centred codes (code − zero point), as floats: [problems, channels, width]."""
     scale: Tensor
     """One for each output channel, or fewer where channels must share."""
     zero_point: Tensor
     bias: Tensor
     ideal: Tensor
-    """The real weights that `steps` stand for. Learned rounding starts from their fractions."""
+    """The unrounded weights that the codes approximate. Learned rounding starts from them."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class LayerProblem:
     """The float weights: [problems, channels, width]."""
     bias: Tensor
     least_scale: Tensor
-    """Below these the bias would overflow."""
+    """The smallest usable scales. Below them the bias would overflow."""
     statistics: Statistics
     snap: Callable[[Tensor], Tensor] = torch.clone
     """The nearest scales, at or above the given ones, that the hardware has."""
@@ -51,12 +51,12 @@ class LayerProblem:
         return torch.where(usable, self.towards(fitted, current), current)
 
     def towards(self, wanted: Tensor, current: Tensor) -> Tensor:
-        """For steps that are fixed: the hardware's scales next to `wanted`, where they beat `current`."""
+        """For fixed codes: the hardware's scales next to `wanted`, where they are nearer than `current`."""
         snapped = self.snap(wanted)
         return torch.where((snapped - wanted).abs() <= (current - wanted).abs(), snapped, current)
 
     def round(self, weight: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        """The steps nearest to `weight`."""
+        """The centred codes nearest to `weight`."""
         lowest, highest = self.bounds(zero_point)
         return (weight / self.spread(scale)[..., None]).round_().clamp_(lowest[..., None], highest[..., None])
 
@@ -71,7 +71,7 @@ class LayerProblem:
         )
 
     def bounds(self, zero_point: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest step of each channel."""
+        """The lowest and highest centred code of each channel."""
         zero = self.spread(zero_point)
         return self.dtype.qmin - zero, self.dtype.qmax - zero
 
@@ -101,7 +101,7 @@ class LayerMethod(Method):
     def refine_grids(
         self, network: Network, plan: QuantPlan, samples: Samples, fixed: Collection[str], seed: int
     ) -> None:
-        """May change the activations' grids, but for the `fixed` groups, before any weight is rounded."""
+        """May change the activations' grids, except the `fixed` groups, before any weight is rounded."""
 
     def fit(self, problem: LayerProblem, current: Rounding) -> Rounding:
         """Improves on `current`, which is nearest rounding or the previous method's answer."""

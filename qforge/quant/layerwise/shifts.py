@@ -1,7 +1,8 @@
 """Σ patch·patchᵀ of a convolution with strides of 1, over every position and without unfolding any.
 
-The block of two taps is a sum of products of pixels that lie one shift apart. Pairs of taps with the same
-shift share that sum but for the image's border, so a 3×3 layer needs about 13 products in place of 45.
+A tap is one position in the kernel. The submatrix for two taps sums the products of pixels that lie a fixed
+shift apart. All pairs of taps with the same shift share that sum, except at the image's border, so a 3×3
+layer needs about 13 products in place of 45.
 """
 
 import math
@@ -32,7 +33,7 @@ class ShiftedProducts:
         # The other half of the shifts gives the transposes.
         self._boxes = [box for box in product(*axes) if [s.shift for s in box] <= [0] * len(box)]
         self.products = sum(math.prod(len(stretch.pixels) for stretch in box) for box in self._boxes)
-        """Of two pixels' channels, for each image."""
+        """How many outer products of two pixels' channels one image takes."""
         self._sums: Tensor | None = None
 
     def add(self, images: Tensor) -> None:

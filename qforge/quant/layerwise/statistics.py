@@ -14,7 +14,7 @@ _PANEL = 192  # rows of the covariance updated at a time; those above the diagon
 
 @dataclass(frozen=True)
 class Statistics:
-    """x is a patch of the quantized stream; the error is what the float weights, given x, fall short by."""
+    """x is a patch of the layer's quantized input. The error is y − (W·x + b), all else in float."""
 
     count: int
     input_mean: Tensor
@@ -44,22 +44,22 @@ class Accumulator:
         self._origin: Tensor | None = None
         self._xx = weight.new_zeros(0 if shifted else len(weight), matrix.width, matrix.width)
         self._ee = weight.new_zeros(matrix.groups, matrix.channels)
-        # These are kept apart for the two halves.
+        # These sums are kept separately for the two halves of the samples, to estimate the sampling noise.
         self._counts = [0, 0]
         self._x = weight.new_zeros(2, len(weight), 1, matrix.width)
         self._e = weight.new_zeros(2, *weight.shape[:2], 1)
         self._ex = weight.new_zeros(2, *weight.shape)
 
     def add_means(self, patches: Tensor, wanted: Tensor) -> None:
-        """Each sample's exact means. Sampling is too noisy for a bias, whose error adds up over an image."""
+        """Adds each sample's exact means. Sampling is too noisy for a bias, whose error is in every pixel."""
         self._means.append((patches, self._error(patches, wanted)))
 
     def add(self, patches: Tensor, wanted: Tensor, half: int) -> None:
-        """`patches` is used up. `wanted` is what the layer should output for each."""
+        """`patches` is overwritten. `wanted` is what the layer should output for each."""
         error = self._error(patches, wanted)
         self._ee += error.square().sum(1)
         error = self._matrix.by_problem(error).mT
-        if self._origin is None:  # sums about a rough mean lose little to cancellation in FP32
+        if self._origin is None:  # subtracting a rough mean first avoids cancellation in FP32
             self._origin = patches.mean(1, keepdim=True)
         patches -= self._origin
         self._counts[half] += patches.shape[1]

@@ -1,1 +1,1 @@
-"""The one reconstruction loop behind AdaRound, BRECQ, QDrop and LSQ."""
+"""The training loop that AdaRound, BRECQ, QDrop and LSQ share."""

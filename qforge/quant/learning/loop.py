@@ -1,4 +1,4 @@
-"""The block method behind every learned one: trains a weight rounding to reproduce the float outputs."""
+"""The block method that all learned methods share: it trains a weight rounding to match the float outputs."""
 
 import math
 from collections import defaultdict
@@ -14,14 +14,14 @@ from qforge.core.plan import QuantPlan
 from qforge.engine.device import tf32
 from qforge.engine.fast_path import accelerated, borrowed_randomness
 from qforge.quant.block_method import BlockMethod, BlockProblem
+from qforge.quant.block_runner import load
 from qforge.quant.budget import MemoryBudget
 from qforge.quant.learning.parameters import LearnedLayer
 from qforge.quant.learning.rounding import WeightRounding
 from qforge.quant.learning.stiffness import set_stiffness
 from qforge.quant.learning.training import Batch, BlockModel, Training
-from qforge.quant.streams import load
 
-_CURVE_POINTS = 20  # times a block's training stops to report; each waits for the device
+_CURVE_POINTS = 20  # how often a block's training reports its loss; each report waits for the device
 _LARGEST_LOG_GAIN = 20
 _PROBES = 6
 
@@ -34,7 +34,7 @@ class Learning(BlockMethod):
 
     def fit(self, problem: BlockProblem) -> QuantPlan | None:
         network, batch_size = (
-            problem.streams.network,
+            problem.runner.network,
             min(self.settings.finetune_batch_size, problem.training),
         )
         if limit := self.settings.finetune.step_positions:
@@ -46,11 +46,11 @@ class Learning(BlockMethod):
             events.note(f"{problem.name} trains on batches of {fitting}, to fit quant.memory_budget_gb.")
         while True:
             try:
-                with borrowed_randomness():  # a second try draws what the first did
+                with borrowed_randomness():  # a retry gets the same random numbers
                     return self._train(problem, batch_size)
             except torch.OutOfMemoryError as error:
                 failure = error.with_traceback(None)  # the traceback would hold on to the tensors
-            if problem.streams.storage.leave_device():
+            if problem.runner.storage.leave_device():
                 continue
             if batch_size == 1:
                 raise failure
@@ -59,15 +59,15 @@ class Learning(BlockMethod):
             events.note(f"Out of memory: {problem.name} trains on batches of {batch_size}.")
 
     def _train(self, problem: BlockProblem, batch_size: int) -> QuantPlan | None:
-        constants, steps = self.settings.finetune, self.settings.finetune_epochs
+        constants, iterations = self.settings.finetune, self.settings.finetune_epochs
         training = self.prepare(problem, batch_size)
         if not training.trains:
             return None
         tag = f"{self.name}/{problem.name.strip('/')}"
-        with tf32(constants.tf32), events.progress(f"{self.name} {problem.name}", steps) as advance:
-            fast = constants.fast_path and problem.streams.network.device.type == "cuda"
-            step = accelerated(training, steps) if fast else training.step
-            for numbers in torch.arange(steps).chunk(_CURVE_POINTS):
+        with tf32(constants.tf32), events.progress(f"{self.name} {problem.name}", iterations) as advance:
+            fast = constants.fast_path and problem.runner.network.device.type == "cuda"
+            step = accelerated(training, iterations) if fast else training.step
+            for numbers in torch.arange(iterations).chunk(_CURVE_POINTS):
                 for number in numbers.tolist():
                     training.load(number)
                     step()
@@ -77,23 +77,25 @@ class Learning(BlockMethod):
                     events.scalar(f"{tag}/{curve}", value, number + 1)
                 if not math.isfinite(loss):
                     break
-                if numbers[0] < steps // 2 <= number + 1 and self._is_in_vain(training.model, problem):
+                if numbers[0] < iterations // 2 <= number + 1 and self._is_in_vain(training.model, problem):
                     events.note(f"{self.name} {problem.name}: stopped halfway, as it was not gaining.")
                     break
         return _hardened(training.model, problem.draft())
 
     @torch.no_grad()
     def _is_in_vain(self, model: BlockModel, problem: BlockProblem) -> bool:
-        """On the held-out samples, the soft weights' error and the hard ones' end up about midway between.
+        """Whether training looks set to end with a larger held-out error than it started with.
 
-        That does not hold while a high rate shakes the weights, so a method whose rate decays goes on.
+        The final error tends to be the geometric mean of the present errors with soft and with hard rounding.
+        That is not so while a high rate keeps the weights noisy, so methods whose rate decays never stop
+        early.
         """
-        streams, names = problem.streams, problem.loss.outputs
-        if self._rounding.rate_decays or problem.training == streams.samples:
+        runner, names = problem.runner, problem.loss.outputs
+        if self._rounding.rate_decays or problem.training == runner.samples:
             return False
         soft = 0.0
         with borrowed_randomness(), tf32(False):
-            for rows in streams.batches(problem.block, problem.training):
+            for rows in runner.batches(problem.block, problem.training):
                 inputs, targets = (
                     load(problem.before.quantized, problem.block.inputs, rows),
                     load(problem.targets, names, rows),
@@ -103,12 +105,12 @@ class Learning(BlockMethod):
                 )
             start, hard = (
                 problem.error(plan, held_out=True)
-                for plan in (streams.plan, _hardened(model, problem.draft()))
+                for plan in (runner.plan, _hardened(model, problem.draft()))
             )
         return soft * hard > start**2
 
     def prepare(self, problem: BlockProblem, batch_size: int) -> Training:
-        network, plan, block = problem.streams.network, problem.streams.plan, problem.block
+        network, plan, block = problem.runner.network, problem.runner.plan, problem.block
         model = BlockModel(network, plan, block, self._roundings(problem, batch_size))
         model.drop_probability = self.settings.finetune.drop_probability * self._rounding.drops_activations
 
@@ -117,8 +119,8 @@ class Learning(BlockMethod):
         order = order.to(network.device)
         mixed = [name for name in block.inputs if model.drop_probability and name in plan.tensors]
 
-        def batch_for(step: int) -> Batch:
-            rows = order[step]
+        def batch_for(iteration: int) -> Batch:
+            rows = order[iteration]
             return Batch(
                 load(problem.before.quantized, block.inputs, rows),
                 load(problem.targets, problem.loss.outputs, rows),
@@ -126,21 +128,22 @@ class Learning(BlockMethod):
             )
 
         if self.settings.finetune.relative_regularization:
-            set_stiffness(model, [batch_for(step % len(order)) for step in range(_PROBES)], problem.loss)
+            set_stiffness(model, [batch_for(probe % len(order)) for probe in range(_PROBES)], problem.loss)
         return Training(model, self._rounding, self.settings, problem, batch_for)
 
     @torch.no_grad()
     def _roundings(self, problem: BlockProblem, batch_size: int) -> dict[ir.Node, WeightRounding]:
-        streams, ideals = problem.streams, problem.ideals
-        first = slice(0, min(problem.training, max(streams.network.batch_size, batch_size)))
+        runner, ideals = problem.runner, problem.ideals
+        first = slice(0, min(problem.training, max(runner.network.batch_size, batch_size)))
         outputs = tuple(name_of(node.outputs[0]) for node in ideals)
-        exact = streams.run_float(problem.block, problem.before.float, first, also=outputs)
-        # The solver's codes make up for each other's errors, so stay near them; nearest ones do not.
+        exact = runner.run_float(problem.block, problem.before.float, first, also=outputs)
+        # The solver's codes compensate for each other's errors, so training starts close to them. Codes from
+        # nearest rounding do not, so it then starts from the float weights.
         leaning = self.settings.finetune.leaning if self.settings.init == "solve" else 1.0
         weights, roundings = sum(ideal.numel() for ideal in ideals.values()), {}
         for (node, ideal), output in zip(ideals.items(), outputs, strict=True):
             spread = _channel_spread(exact[output], node)
-            layer = LearnedLayer(streams.plan.weights[name_of(node)], spread, ideal.numel() / weights)
+            layer = LearnedLayer(runner.plan.weights[name_of(node)], spread, ideal.numel() / weights)
             roundings[node] = self._rounding(self.settings, layer)
             layer.trained = roundings[node].start(layer.steps_towards(ideal, leaning))
         return roundings
@@ -159,7 +162,7 @@ def _hardened(model: BlockModel, plan: QuantPlan) -> QuantPlan:
 
 
 def _diverged(model: BlockModel) -> bool:
-    """Whether any parameter is past what a plan can hold. NaN is."""
+    """Whether any parameter is NaN, or too large for a plan to hold."""
     layers, grids = [rounding.layer for rounding in model.roundings.values()], model.grids.values()
     gains = [layer.log_gain for layer in layers] + [grid.log_gain for grid in grids]
     others = [

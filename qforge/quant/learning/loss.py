@@ -1,4 +1,4 @@
-"""What a block is trained to make small, and is then judged by."""
+"""The loss that a block is trained on, and by which its result is then kept or rolled back."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,13 @@ from qforge.core.graph import channel_axis, has_weights, shape_of
 from qforge.core.operands import is_float
 from qforge.core.plan import Grid
 from qforge.engine.network import Network, Tensors
+from qforge.quant.block_runner import BlockRunner, Caches, is_signal
 from qforge.quant.blocks import Block
 from qforge.quant.method import Method
-from qforge.quant.streams import Stream, Streams, is_signal
 
 
 def channel_dimension(network: Network, name: str) -> int:
-    """Counting the sample axis. The last layer before the tensor tells images from sequences."""
+    """The channel axis, with the samples as axis 0. The last layer before the tensor shows its layout."""
     node = network.activations[name].producer()
     while node is not None and not has_weights(node):
         node = next(iter(node.predecessors()), None)
@@ -31,7 +31,7 @@ class Loss(Method):
     def __init__(self, settings: QuantConfig, axis: int, gain: Tensor | None) -> None:
         super().__init__(settings)
         self.axis = axis
-        """Of the channels. Axis 0 counts the samples."""
+        """The channel axis. Axis 0 is the samples."""
         self._gain = gain
 
     def compute(self, output: Tensor, target: Tensor) -> Tensor:
@@ -45,39 +45,40 @@ class Loss(Method):
         )
 
     def _terms(self, tensor: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """With the papers' reduction: summed over channels, averaged over everything else."""
+        """Each term with its weight. As in the papers, channels are summed and other axes averaged."""
         channels, pooled_weight = tensor.shape[self.axis], self.settings.finetune.pooled_weight
         weighted = tensor if self._gain is None else tensor * self._gain
         yield weighted, channels
         places = [n for n in range(1, tensor.ndim) if n != self.axis and tensor.shape[n] > 1]
-        if places and pooled_weight:  # as in the solver: pooling does not average this part out
+        # Error that is constant over a sample survives pooling, so it counts extra, as in the solver.
+        if places and pooled_weight:
             yield weighted.mean(places), channels * pooled_weight
 
 
 class BlockLoss:
-    """The sum of a loss over a block's float outputs, without the elements that are sentinels."""
+    """The sum of a loss over a block's float outputs, leaving out masks and infinities."""
 
     def __init__(
         self,
         kind: type[Loss],
         settings: QuantConfig,
-        streams: Streams,
+        runner: BlockRunner,
         block: Block,
-        targets: Stream,
+        targets: Caches,
         importance: Tensors,
     ) -> None:
-        network = streams.network
+        network = runner.network
         self.outputs = [name for name in block.outputs if is_float(network.activations[name])]
         self.positions = 1
-        """In one sample of the largest output."""
+        """The most positions (pixels or tokens) that any output has in one sample."""
         self._losses: dict[str, Loss] = {}
         self._masked: dict[str, Grid | None] = {}
         for name in self.outputs:
             axis, shape = channel_dimension(network, name), (1, *shape_of(network.activations[name]))
             self.positions = max(self.positions, math.prod(shape) // shape[axis])
             self._losses[name] = kind(settings, axis, importance[name].sqrt() if name in importance else None)
-            if streams.holds_sentinels(block, targets, name):
-                self._masked[name] = streams.plan.tensor_grid(name)
+            if runner.holds_sentinels(block, targets, name):
+                self._masked[name] = runner.plan.tensor_grid(name)
 
     def __call__(self, outputs: Tensors, targets: Tensors) -> Tensor:
         return _total(loss.compute(output, target) for loss, output, target in self._pairs(outputs, targets))
@@ -87,7 +88,10 @@ class BlockLoss:
         return _total(loss._probe(outputs[name]) for name, loss in self._losses.items())
 
     def against_squared_error(self, outputs: Tensors, targets: Tensors) -> Tensor:
-        """The ratio of the two, which carries that curvature over to a loss of any size."""
+        """This loss divided by the squared error.
+
+        It converts the curvature from `probe` to this loss's units.
+        """
         squared = _total(Loss.compute(*pair) for pair in self._pairs(outputs, targets))
         return torch.where(squared > 0, self(outputs, targets) / squared, 1.0)
 

@@ -1,4 +1,4 @@
-"""A block's trainable stand-ins for the plan's weights and grids, and the way back into the plan."""
+"""Trainable copies of a block's weights and grids, which can be turned back into entries of the plan."""
 
 from dataclasses import replace
 
@@ -10,11 +10,11 @@ from qforge.core.plan import Grid, LayerWeights
 from qforge.engine.fake_quant import Arithmetic, LearnedQuantize, round_through
 from qforge.engine.network import in_conv_order
 
-_SHORT_OF_A_TIE = 0.49  # nearer, and FP32 makes a tie of it at 16 bits
+_SHORT_OF_A_TIE = 0.49  # any nearer to 0.5, and FP32 would round it to a tie for 16-bit codes
 
 
 class LearnedLayer:
-    """Weights = steps · scale · gain. The gain learns as a logarithm, so it stays positive."""
+    """Weights = centred codes · scale · gain. The gain is learned as a logarithm, so it stays positive."""
 
     def __init__(self, layer: LayerWeights, output_spread: Tensor, share: float) -> None:
         self._layer, self._bias_unit = layer, output_spread
@@ -24,14 +24,14 @@ class LearnedLayer:
         self._bias = self._tensor(layer.bias)
         self.lowest, self.highest = layer.dtype.qmin - self._zero_point, layer.dtype.qmax - self._zero_point
         self.share = share
-        """Of the block's weights."""
+        """This layer's share of the block's weights."""
         self.log_gain = torch.zeros_like(self._scale)
         self.bias_shift = torch.zeros_like(self._bias)
         self.trained: list[Tensor] = []
         """The weight rounding's own parameters."""
 
     def steps_towards(self, ideal: Tensor, leaning: float) -> Tensor:
-        """Leaning towards the ideal weights, but never so far that one would round to another code."""
+        """The centred codes, moved towards the ideal weights but not so far as to round differently."""
         steps = in_conv_order(self._tensor(self._layer.codes) - self._zero_point)
         lean = (in_conv_order(ideal) / self._scale - steps).clamp(-_SHORT_OF_A_TIE, _SHORT_OF_A_TIE)
         return steps + lean * leaning
@@ -60,7 +60,7 @@ class LearnedGrid:
         self._levels = grid.dtype.qmax - grid.dtype.qmin
         self.log_gain = torch.zeros((), device=device)
         self.offset = torch.zeros((), device=device)
-        """The zero point's move, as a share of the whole range."""
+        """How far the zero point has moved, as a share of the whole range."""
 
     def round(self, x: Tensor, arithmetic: Arithmetic) -> Tensor:
         lowest = self._grid.dtype.qmin - self._zero_point()

@@ -16,10 +16,10 @@ CURVATURE_PER_STIFFNESS = 8
 
 @dataclass
 class Progress:
-    """Where training stands. Tensors that are updated in place, so that a CUDA graph follows them."""
+    """How far training has got. The tensors are updated in place, so that a CUDA graph sees changes."""
 
     done: Tensor
-    """The share of the steps taken, from 0 towards 1."""
+    """The share of the iterations that are done, from 0 towards 1."""
     beta: Tensor
     strength: Tensor
     """A regulariser's exponent and weight, on the schedule that `quant.finetune` sets."""
@@ -27,7 +27,7 @@ class Progress:
 
 
 class WeightRounding(Method):
-    """There is one for each layer. Steps are codes less their zero point, in the shape of the weight."""
+    """There is one for each layer. `steps` are centred codes (code − zero point), in the weight's shape."""
 
     reads = (
         f"{BlockMethod.reads} finetune_* finetune.leaning finetune.scarcity_slowdown finetune.step_* "
@@ -42,7 +42,7 @@ class WeightRounding(Method):
     rate_decays: ClassVar[bool] = True
 
     stiffness: Tensor | None = None
-    """The loss's curvature along each weight, in the regulariser's units. Measured if there is a `slope`."""
+    """The loss's curvature for each weight, in the regulariser's units. It needs a `slope`."""
 
     def __init__(self, settings: QuantConfig, layer: LearnedLayer) -> None:
         super().__init__(settings)
@@ -57,11 +57,11 @@ class WeightRounding(Method):
         return 1.0
 
     def soft_steps(self, progress: Progress) -> Tensor:
-        """The steps to train with. It must not read a tensor's value on the host, as `item` does."""
+        """The centred codes to train with. It must not read a tensor on the host, as `item` does."""
         raise NotImplementedError
 
     def hard_steps(self) -> Tensor:
-        """The answer: whole numbers from `layer.lowest` to `layer.highest`."""
+        """The final centred codes: whole numbers from `layer.lowest` to `layer.highest`."""
         raise NotImplementedError
 
     def penalty(self, progress: Progress) -> Tensor | None:
@@ -69,7 +69,7 @@ class WeightRounding(Method):
         return None
 
     def slope(self) -> Tensor | float | None:
-        """Of the soft steps against the first trained tensor, if that has an element for each weight."""
+        """The derivative of `soft_steps` by the first trained tensor, if that has one element per weight."""
         return None
 
     def curves(self, progress: Progress) -> dict[str, Tensor]:

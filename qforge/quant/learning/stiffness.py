@@ -1,7 +1,8 @@
-"""Puts the rounding regulariser in each weight's own units, so that one strength suits every layer.
+"""Scales the rounding regulariser by each weight's curvature, so that one strength suits every layer.
 
-Along one weight the loss is a parabola of curvature H. Adding (H/8)·(1 − (2h − 1)²) makes it a straight
-line between the two codes: a weaker term leaves the weight undecided, a stronger one pins it where it is.
+As a weight moves from one code (h = 0) to the next (h = 1), the loss follows a parabola of curvature H.
+Adding (H/8)·(1 − (2h − 1)²) turns that into a straight line. A weaker term would leave the weight between the
+codes, and a stronger one would pin it to the code where it started.
 """
 
 import torch
@@ -13,7 +14,7 @@ from qforge.quant.learning.training import Batch, BlockModel
 
 
 def set_stiffness(model: BlockModel, batches: list[Batch], loss: BlockLoss) -> None:
-    """H is the mean squared gradient of random directions in the block's outputs."""
+    """H is estimated as the mean squared gradient of random projections of the block's outputs."""
     slopes = {each: slope for each in model.roundings.values() if (slope := each.slope()) is not None}
     if not slopes:
         return
@@ -32,7 +33,7 @@ def set_stiffness(model: BlockModel, batches: list[Batch], loss: BlockLoss) -> N
 
 
 def _smoothed(curvature: Tensor) -> Tensor:
-    """A few probes are too noisy for single weights: take a factor for each row and one for each column."""
+    """A few probes are too noisy for single weights, so this fits one factor per row and one per column."""
     mean = curvature.mean().clamp(min=1e-30)
     rows = curvature.mean(list(range(1, curvature.ndim)), keepdim=True)
     return (

@@ -1,4 +1,4 @@
-"""One optimiser step on one block. Shapes are static and nothing waits for the host, so CUDA replays it."""
+"""One training iteration on a block. It has static shapes and no host sync, so a CUDA graph can replay it."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,9 @@ from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.learning.parameters import LearnedGrid
 from qforge.quant.learning.rounding import Progress, WeightRounding
 
-_RISE = 0.1  # of the steps. Adam's first steps move every weight by the full rate, all in concert
+# The share of the iterations over which the rate warms up. Without that, Adam's first iterations would move
+# every weight by the full rate at once.
+_RISE = 0.1
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class BlockModel(FakeQuantized):
         return rounding.layer.weight_and_bias(rounding.soft_steps(self.progress)) if rounding else None
 
     def _drop(self, rounded: Tensor, exact: Tensor) -> Tensor:
-        """A fresh mask every time. One draw gives eight elements a byte each: random numbers are slow."""
+        """QDrop's choice of float or rounded. Random numbers are slow, so each serves eight elements."""
         words = torch.empty(math.ceil(rounded.numel() / 8), dtype=torch.int64, device=rounded.device)
         noise = words.random_(-(2**63), None).view(torch.uint8)
         dropped = (noise.float() < 256 * self.drop_probability).float()
@@ -100,7 +102,7 @@ class Training:
         self._optimizer = torch.optim.Adam(
             [{"params": g.tensors, "lr": rate} for g, rate in zip(self._groups, self._rates, strict=True)]
             or [{"params": []}],
-            eps=1e-16,  # a gradient for one weight in millions is tiny, whatever the loss is worth
+            eps=1e-16,  # with millions of weights, each one's gradient is far below the default
             fused=True,
             capturable=device.type == "cuda",
         )
@@ -112,10 +114,10 @@ class Training:
     def use(self, arithmetic: Arithmetic) -> None:
         self.model.progress.arithmetic = arithmetic
 
-    def load(self, step: int) -> None:
-        """Copies that step's samples into the tensors that `step` reads."""
+    def load(self, iteration: int) -> None:
+        """Copies that iteration's samples into the fixed tensors that `step` reads."""
         for fixed, fresh in zip(
-            vars(self._batch).values(), vars(self._batch_for(step)).values(), strict=True
+            vars(self._batch).values(), vars(self._batch_for(iteration)).values(), strict=True
         ):
             for name, tensor in fixed.items():
                 tensor.copy_(fresh[name])
@@ -137,15 +139,15 @@ class Training:
         self._position.add_(1).clamp_(max=len(self.losses) - 1)
 
     @torch.no_grad()
-    def rewind(self, step: int) -> None:
-        """Forgets all that was learned, in place, and goes to `step` of the schedule."""
+    def rewind(self, iteration: int) -> None:
+        """Forgets all that was learned, in place, and goes to that iteration of the schedule."""
         for parameter, initial in zip(self._parameters, self._initial, strict=True):
             parameter.copy_(initial)
         for state in self._optimizer.state.values():
             for tensor in state.values():
                 tensor.zero_()
         self.losses.zero_()
-        self._position.fill_(step)
+        self._position.fill_(iteration)
 
     def fingerprint(self) -> list[Tensor]:
         """The losses so far, and each kind of parameter's averaged gradient."""
@@ -162,7 +164,7 @@ def _map_batch(change: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
 
 
 def _schedule(settings: QuantConfig) -> Tensor:
-    """For each step: the rates without and with cosine decay, then the fields of `Progress`."""
+    """A row for each iteration: the rate's factor without and with cosine decay, then `Progress`'s fields."""
     constants = settings.finetune
     done = torch.arange(settings.finetune_epochs) / settings.finetune_epochs
     annealed = ((done - constants.warmup) / max(1 - constants.warmup, 1e-9)).clamp(min=0)
@@ -185,14 +187,14 @@ def _parameter_groups(
     constants, layers = settings.finetune, [rounding.layer for rounding in model.roundings.values()]
     groups = [_Group([layer.bias_shift for layer in layers], constants.bias_rate)]
     for node, rounding in model.roundings.items():
-        # With few patches for each input, quick weights only learn the samples by heart.
+        # A layer that sees few patches for each of its inputs overfits easily, so it learns more slowly.
         matrix = LayerMatrix(node)
         caution = 1 + constants.scarcity_slowdown * matrix.inputs / (matrix.positions * problem.training)
         groups.append(_Group(rounding.layer.trained, rounding.rate() / caution, kind.rate_decays))
 
     free = problem.free_groups if kind.learns_grids else ()
     grids = {name: grid for name, grid in model.grids.items() if name in free}
-    if not model.plan.datapath.snaps:  # or the hardware would not have the scales that were learned
+    if not model.plan.datapath.snaps:  # Scales are not learned if the hardware allows only certain ones.
         groups.append(_Group([layer.log_gain for layer in layers], constants.weight_scale_rate))
         groups.append(_Group([grid.log_gain for grid in grids.values()], constants.step_rate))
     if kind.learns_zero_points:
