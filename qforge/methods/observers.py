@@ -63,7 +63,7 @@ def _errors(
     per_unit: Number,
     power: Number,
 ) -> None:
-    """A part is one grid."""
+    """Each parallel part of the kernel computes the error of one candidate grid."""
     grid, total = code.part, code.sum(code.zero)
     for applies, raised in (
         (power.equals(2), lambda error: error * error),
@@ -78,7 +78,7 @@ def _errors(
 
 @register_observer("KL")
 class LeastDivergence(HistogramObserver):
-    """The cut of |x| whose pooled histogram diverges least from the clipped one."""
+    """Picks the threshold on |x| with the least KL divergence from the clipped to the quantized histogram."""
 
     reads = "observer.candidates"
 
@@ -88,18 +88,18 @@ class LeastDivergence(HistogramObserver):
         magnitudes = np.trim_zeros(counts[bins:] + counts[:bins][::-1], "b")
         magnitudes[0] = magnitudes[1:2].sum()  # a Relu's spike at zero is exact on any grid
 
-        def divergence(cut: int) -> float:
-            limit = cut * width
-            step = grid_for(max(self.low, -limit), min(self.high, limit), dtype).scale
-            level = np.rint(centres[bins : bins + cut] / step).astype(int)
-            clipped = magnitudes[:cut].copy()
-            clipped[-1] += magnitudes[cut:].sum()
+        def divergence(kept_bins: int) -> float:
+            limit = kept_bins * width
+            scale = grid_for(max(self.low, -limit), min(self.high, limit), dtype).scale
+            level = np.rint(centres[bins : bins + kept_bins] / scale).astype(int)
+            clipped = magnitudes[:kept_bins].copy()
+            clipped[-1] += magnitudes[kept_bins:].sum()
             used = clipped > 0
-            pooled = (np.bincount(level, magnitudes[:cut]) / np.bincount(level, used).clip(1))[level]
+            pooled = (np.bincount(level, magnitudes[:kept_bins]) / np.bincount(level, used).clip(1))[level]
             p, q = (array[used] / max(array[used].sum(), 1) for array in (clipped, pooled))
             return float(np.sum(p * np.log(p / q.clip(1e-12))))
 
         fewest = min(2**dtype.bits, len(magnitudes))
-        cuts = np.linspace(len(magnitudes), fewest, self.settings.observer.candidates).astype(int)
-        limit = float(min(cuts, key=divergence) * width)
+        candidates = np.linspace(len(magnitudes), fewest, self.settings.observer.candidates).astype(int)
+        limit = float(min(candidates, key=divergence) * width)
         return -limit, limit

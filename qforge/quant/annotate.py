@@ -1,4 +1,4 @@
-"""Decides where the grids go, which tensors share one, and their types. Scales come later."""
+"""Decides which tensors are quantized, which share a grid, and their types. Scales come later."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ from qforge.quant.precision import FP32, Precision, choose_precision
 @dataclass
 class Annotation:
     plan: QuantPlan = field(default_factory=QuantPlan)
-    """Complete but for the weights, and with every scale at 1."""
+    """The plan without its weights, and with every scale at 1 until it is calibrated."""
     sources: dict[str, list[ir.Value]] = field(default_factory=dict)
     """For each group, the tensors and constants whose values its range must cover."""
     weight_types: dict[ir.Node, IntType] = field(default_factory=dict)
     calibrated: bool = False
-    """Whether the scales have been set since."""
+    """Whether calibration has set the scales."""
 
 
 def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotation:
@@ -81,7 +81,7 @@ def _fused_tensors(precision: dict[ir.Node, Precision]) -> set[ir.Value]:
 
 
 def _sharing_classes(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Value]]:
-    """Cycles of sharing are harmless, and the order of the rules does not matter."""
+    """The sets of tensors that must share a grid. Cycles and the order of the links do not matter."""
     nodes = npu_nodes(graph)
     tensors = [v for v in (*graph.inputs, *(out for node in nodes for out in node.outputs)) if is_float(v)]
     links = [[*data_inputs(node).values(), *node.outputs] for node in nodes if _shares(node)]
@@ -110,7 +110,7 @@ def state_links(graph: ir.Graph, state_pairs: dict[str, str]) -> list[list[ir.Va
 def _class_type(
     members: list[ir.Value], precision: dict[ir.Node, Precision], fused: set[ir.Value], default: IntType
 ) -> IntType:
-    """What a producer was told to write, else the widest that a reader needs, else the producer's own."""
+    """The output type set for a producer, else the widest that a reader needs, else the producer's."""
     producers = [node for member in members if (node := member.producer()) is not None]
     producers += [
         before for node in producers for v in node.inputs if v in fused and (before := v.producer())
@@ -135,7 +135,7 @@ def _class_type(
 
 
 def _sources(members: list[ir.Value]) -> list[ir.Value]:
-    """Values enter a class through the members that are computed, and through constants joined to them."""
+    """Where a class's values come from: its computed members, and the constants joined to them."""
     sources = []
     for member in members:
         node = member.producer()

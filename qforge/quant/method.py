@@ -14,14 +14,14 @@ from qforge.reuse.software import code_of
 
 
 class Method:
-    """The base of the six kinds. Subclass one of those."""
+    """The base class of the six kinds of method. Subclass one of those, not this."""
 
     name = ""
     """As registered."""
     Options: ClassVar[type | None] = None
     """A dataclass of its own settings, which are given under `quant.plugin_settings.<name>`."""
     reads: ClassVar[str] = ""
-    """The keys under `quant` that it reads besides those of its bases, as patterns with spaces between."""
+    """The `quant` keys that it reads, besides its bases' keys, as space-separated glob patterns."""
     fits_blocks: ClassVar[bool] = False
     chosen_by: ClassVar[str] = "quant.extra_methods"
 
@@ -37,7 +37,7 @@ _Kind = TypeVar("_Kind", bound=Method)
 
 
 class Registry(dict[str, type[Any]]):
-    """Classes by the names that one key takes. A later class replaces an earlier one of its name."""
+    """The classes that one setting can name. A later class replaces an earlier one of the same name."""
 
     def __init__(self, key: str) -> None:
         self._key = key
@@ -66,7 +66,7 @@ class Registry(dict[str, type[Any]]):
 
 
 def _load_built_in() -> None:
-    """Our own methods are the first plug-in, and are imported by name like the others."""
+    """The built-in methods register themselves on import, exactly as a plug-in's do."""
     import_module("qforge.methods")
 
 
@@ -108,7 +108,7 @@ def options_of(method: type[Method], settings: QuantConfig) -> Any:
 
 @dataclass(frozen=True)
 class MethodsIdentity:
-    """For a checkpoint's name: the methods' code, and the files that their options name."""
+    """Part of a checkpoint's key: the methods' code, and the files that their options name."""
 
     settings: QuantConfig
 

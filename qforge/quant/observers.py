@@ -1,4 +1,4 @@
-"""Calibration methods: each watches the values of one sharing group go by and names their range."""
+"""The hook for calibration methods. An observer sees one sharing group's values and picks a range."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from qforge.engine.compiled import passes
 from qforge.quant.method import OBSERVERS, Method
 
 _SMALLEST_SCALE = 1e-12  # keeps the product of an input's and a weight's scale a normal FP32
-_GLIMPSES, _GLIMPSE_SIZE = 16, 256
+_EXCERPTS, _EXCERPT_SIZE = 16, 256
 _BEYOND_BINS = 2.0**100
 _GATHERING = ("__init__", "observe", "update")
 _Observer = TypeVar("_Observer", bound="Observer")
@@ -38,7 +38,7 @@ class Observer(Method):
         super().__init__(settings)
         self.low = 0.0
         self.high = 0.0
-        self._glimpses: list[Tensor] = []
+        self._excerpts: list[Tensor] = []
 
     def observe(self, values: Tensor) -> None:
         flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)
@@ -48,30 +48,31 @@ class Observer(Method):
         if not math.isfinite(high - low):
             raise FloatingPointError
         self.low, self.high = min(self.low, low), max(self.high, high)
-        self._glimpses = [*self._glimpses[:_GLIMPSES], flat[:: len(flat) // _GLIMPSE_SIZE + 1].clone()]
+        self._excerpts = [*self._excerpts[:_EXCERPTS], flat[:: len(flat) // _EXCERPT_SIZE + 1].clone()]
         self.update(flat)
 
     def update(self, values: Tensor) -> None:
         """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
 
     def _gathered(self) -> dict[str, np.ndarray]:
-        """All that `observe` has left here, for `_adopt`."""
-        glimpses = torch.cat([torch.zeros(0), *(glimpse.cpu() for glimpse in self._glimpses)])
-        return {"ends": np.array([self.low, self.high]), "glimpses": glimpses.numpy()}
+        """The state that `observe` has built up, as arrays for `_adopt`."""
+        excerpts = torch.cat([torch.zeros(0), *(excerpt.cpu() for excerpt in self._excerpts)])
+        return {"ends": np.array([self.low, self.high]), "excerpts": excerpts.numpy()}
 
     def _adopt(self, gathered: dict[str, np.ndarray]) -> None:
         self.low, self.high = gathered["ends"].tolist()
-        self._glimpses = [torch.tensor(gathered["glimpses"])]
+        self._excerpts = [torch.tensor(gathered["excerpts"])]
 
     def range(self, dtype: IntType) -> tuple[float, float]:
-        """One step wider if the values fall halfway between codes, as pixels scaled to ±1 all do.
+        """The min/max range, one code wider if the values fall halfway between codes.
 
-        Ties go to the even code, so such a tensor would lose a bit, and gain the worst kind of noise.
+        Pixels scaled to ±1 all do. Ties round to the even code, so such a tensor would use only half of its
+        codes, and every value would have the largest possible error.
         """
-        steps = torch.cat([torch.zeros(1), *(glimpse.cpu() for glimpse in self._glimpses)])
-        steps /= grid_for(self.low, self.high, dtype).scale
-        ties = steps[(steps.frac().abs() - 0.5).abs() < 1e-3]
-        tied = len(ties) > len(steps) / 4 and len(ties.unique()) > 2
+        scaled = torch.cat([torch.zeros(1), *(excerpt.cpu() for excerpt in self._excerpts)])
+        scaled /= grid_for(self.low, self.high, dtype).scale
+        ties = scaled[(scaled.frac().abs() - 0.5).abs() < 1e-3]
+        tied = len(ties) > len(scaled) / 4 and len(ties.unique()) > 2
         widening = 1 + tied / dtype.qmax
         return self.low * widening, self.high * widening
 
@@ -140,7 +141,7 @@ class SharedObservations:
         self._inputs = self._cache.key("observations", inputs)
 
     def fill(self, observer: Observer, tensors: list[str]) -> bool:
-        """False if it has to see the samples itself."""
+        """Gives the observer its cached state. False if there is none, so it must see the samples."""
         if (keys := self._keys(observer, tensors)) and (entry := self._cache.load(keys[0])):
             observer._adopt(entry.arrays)
             return True
@@ -151,7 +152,7 @@ class SharedObservations:
             self._cache.save(key, reuse.Entry(arrays=observer._gathered()))
 
     def _keys(self, observer: Observer, tensors: list[str]) -> list[str]:
-        """Its own first. None for a plug-in that gathers something else, which we cannot store."""
+        """Cache keys, the observer's own first. Empty for a plug-in with state that we cannot store."""
         ours = HistogramObserver if isinstance(observer, HistogramObserver) else Observer
         if any(getattr(type(observer), name) is not getattr(ours, name) for name in _GATHERING):
             return []
@@ -160,7 +161,7 @@ class SharedObservations:
 
 
 def count_apart(bins: Tensor, minlength: int) -> Tensor:
-    """`torch.bincount` for CUDA, where all of a Relu's zeros would queue for the middle bin's one counter."""
+    """`torch.bincount` for CUDA. It spreads a Relu's zeros out, as they would contend for one counter."""
     middle, spare = minlength // 2, 1024
     elsewhere = minlength + torch.arange(len(bins), dtype=bins.dtype, device=bins.device) % spare
     counts = torch.bincount(torch.where(bins == middle, elsewhere, bins), minlength=minlength + spare)

@@ -1,4 +1,4 @@
-"""Annotation for every scheme, including those whose hardware dictates types or computes in FP16."""
+"""Places types for any target, including those whose hardware dictates types or computes in FP16."""
 
 from dataclasses import replace
 
@@ -48,7 +48,7 @@ def _annotate_in_half(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) ->
 
 
 def _half_constants(node: ir.Node, annotation: Annotation) -> set[Edge]:
-    """Operands, and not settings such as a Resize's scales."""
+    """The node's constants that are stored in FP16: operands, but not settings such as Resize's scales."""
     plan, name = annotation.plan, name_of(node)
     if node in annotation.weight_types:
         return set() if Edge(name, 0) in plan.edges else {Edge(name, 2)}  # a solver may add a bias
@@ -76,7 +76,7 @@ def _choose(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[ir.N
 
 
 def _within(settings: QuantConfig, scheme: Scheme) -> tuple[QuantConfig, Scheme]:
-    """The settings without what the hardware decides, and the scheme without its limits on that."""
+    """Resets the settings that the hardware overrules, and lifts the scheme's limits on them."""
     defaults = QuantConfig()
     settings = replace(settings, protect=False, **{key: getattr(defaults, key) for key in _WIDENING_KEYS})
     if scheme.weight_type:

@@ -21,7 +21,7 @@ from qforge.quant.protection.meanings import makers
 from qforge.quant.protection.structure import Need, structural_needs
 
 FP32 = IntType(32, signed=True)
-"""Stands for "no grid" while types are chosen, and so ranks above them all. It never enters a plan."""
+"""Stands for "not quantized" while types are chosen, and is wider than all. It never enters a plan."""
 
 
 @dataclass
@@ -29,9 +29,9 @@ class Precision:
     input: IntType
     weight: IntType
     output: IntType | None = None
-    """None leaves it to what the readers need."""
+    """If None, the output takes the type that its readers need."""
     insists: bool = False
-    """Set by name or op type, so even a node that only moves data does not just follow its readers."""
+    """Whether it was selected by name or op type. If so, even a node that only moves data keeps its type."""
     pinned: set[str] = field(default_factory=set)
     """Those of "input", "weight" and "output" that a `layer_configs` entry set."""
 
@@ -115,7 +115,7 @@ def _widen_ends(
     layers = [node for node in chosen if has_weights(node)]
     bits = settings.end_layer_bits
     for output in npu_outputs(graph):
-        for node in makers([output]):  # it takes its type from them
+        for node in makers([output]):  # an output takes its type from these nodes
             _widen(chosen[node], bits)
     for node in layers[:1] + layers[-1:]:
         _widen(chosen[node], bits)
@@ -173,7 +173,8 @@ def _select(graph: ir.Graph, nodes: list[ir.Node], entry: LayerConfig, where: st
         return matching(names, lambda node: [str(node.name), *original_names(node)], "layer")
     if _priority(entry) == 1:
         present = {node.op_type for node in nodes}
-        # A type that survives fusion means those nodes alone: "Add" is not each Conv that took in a bias.
+        # An op type that is still present selects only those nodes: "Add" does not mean each Conv that
+        # absorbed a bias.
         return matching(
             ["Silu" if op_type == "Swish" else op_type for op_type in (entry.op_type, *entry.op_types)],
             lambda node: [node.op_type, *(old for old in original_op_types(node) if old not in present)],
@@ -230,7 +231,7 @@ def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, s
 
 
 def _nearest_width(bits: int, offered: tuple[int, ...]) -> int:
-    """The narrowest that loses nothing, else the widest there is."""
+    """The narrowest offered width that is at least `bits`, or else the widest."""
     return min((width for width in offered if width >= bits), default=max(offered))
 
 

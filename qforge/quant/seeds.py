@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def seeded(seed: int, name: str) -> Iterator[None]:
-    """Seeds torch for the block, and gives the caller's random state back afterwards."""
+    """Seeds torch for the `with` block, and gives the caller's random state back afterwards."""
     in_use = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(in_use):
         number = zlib.crc32(f"{seed}/{name}".encode())

@@ -9,7 +9,7 @@ from qforge.core.plan import Edge, QuantPlan
 
 
 def weight_sizes(model: ir.Model, plan: QuantPlan) -> dict[str, int]:
-    """Every float constant as it is, and as packed codes with their scales where the plan rounds it."""
+    """The bytes of all float constants, before and after the plan packs them as codes and scales."""
     before: dict[str, int] = {}
     after: dict[str, int] = {}
     for node in model.graph:

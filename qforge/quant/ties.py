@@ -15,9 +15,9 @@ _NUDGE = 1 + 2**-12
 
 
 def break_ties(nodes: Iterable[ir.Node], plan: QuantPlan) -> None:
-    """After a saturated ReLU6, scales can stand in a whole ratio, and then many results are ties.
+    """Enlarges a scale slightly if it is a whole multiple of the input's, as after a saturated ReLU6.
 
-    Integer hardware and a float runtime settle those differently. A slightly wider grid has none.
+    Many results would otherwise be ties, which integer hardware and a float runtime round differently.
     """
     for node in nodes:
         group = plan.tensors.get(name_of(node.outputs[0])) if node.op_type in SUMS | AVERAGES else None

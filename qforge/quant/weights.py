@@ -1,4 +1,4 @@
-"""Rounding weights to nearest, and making any layer's scales and bias fit the hardware."""
+"""Rounds weights to nearest, and makes any layer's scales and bias fit the hardware."""
 
 from dataclasses import replace
 
@@ -12,8 +12,8 @@ from qforge.core.plan import FP32_MANTISSA, Edge, IntType, LayerWeights, QuantPl
 
 _LARGEST_BIAS = 2**30  # half of int32: the other half is for the products
 _SMALLEST_RANGE = 1e-15
-_NEGLIGIBLE = 1e-3  # of a layer's largest weight: channels that training has all but switched off
-_SNAP_SLACK = 1 - 2**-20  # a scale that was snapped already may stand a few FP32 steps above its mark
+_NEGLIGIBLE = 1e-3  # of a layer's largest weight; channels below it are as good as switched off
+_SNAP_SLACK = 1 - 2**-20  # a scale that was snapped already may be a few FP32 ulps too high
 
 
 def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: QuantConfig) -> LayerWeights:
@@ -44,11 +44,13 @@ def snap_scale(node: ir.Node, scale: np.ndarray, plan: QuantPlan) -> np.ndarray:
     if bits == FP32_MANTISSA:
         return scale
     grid = plan.edge_grid(Edge(name_of(node), 0))
-    step = grid.scale if grid else 1.0
-    product = _up_to_mantissa(scale.astype(np.float64) * step, bits)
-    snapped = (product / step).astype(np.float32)
-    # Hardware cuts the low bits off, so a product one FP32 step short would lose a whole step of its own.
-    return np.where(snapped * np.float32(step) < product, np.nextafter(snapped, np.float32(np.inf)), snapped)
+    input_scale = grid.scale if grid else 1.0
+    product = _up_to_mantissa(scale.astype(np.float64) * input_scale, bits)
+    snapped = (product / input_scale).astype(np.float32)
+    # The hardware truncates, so a product one FP32 ulp too small would drop to its next lower scale.
+    return np.where(
+        snapped * np.float32(input_scale) < product, np.nextafter(snapped, np.float32(np.inf)), snapped
+    )
 
 
 def snap_grids(plan: QuantPlan) -> None:
@@ -69,14 +71,14 @@ def least_scale(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: Q
 
 
 def settle_bias(node: ir.Node, layer: LayerWeights, plan: QuantPlan, settings: QuantConfig) -> LayerWeights:
-    """Puts the scales and the bias where the hardware can hold them. Due after any change to one."""
+    """Rounds the scales and the bias to what the hardware can hold. Call it whenever either changes."""
     grid = plan.edge_grid(Edge(name_of(node), 0))
     if grid is None or not _wants_integer_bias(node, plan, settings):
         layer = _rescaled(layer, snap_scale(node, layer.scale, plan))
         in_half = Edge(name_of(node), 2) in plan.half_edges
         return replace(layer, bias=round_to_half(layer.bias) if in_half else layer.bias, integer_bias=False)
     least = least_scale(node, layer, plan, settings)
-    too_fine = layer.scale < least / 1.5  # a bias that grew a little may use the spare half
+    too_fine = layer.scale < least / 1.5  # a bias that grew a little may use int32's spare half
     layer = _rescaled(layer, snap_scale(node, np.where(too_fine, least, layer.scale), plan))
     codes = layer.bias_codes(grid.scale)
     if np.abs(codes).max() >= 2**31:

@@ -1,1 +1,1 @@
-"""Choosing types by measurement: for protection, and for the goals of `quant=auto`."""
+"""Chooses types by measurement, for protection and for the goals of `quant=auto`."""

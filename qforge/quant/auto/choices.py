@@ -1,4 +1,4 @@
-"""The widths that each node may be given, and a mix of them written as `layer_configs`."""
+"""The widths that each node may be given, and how a choice of them is written as `layer_configs`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -33,6 +33,7 @@ class Widths(NamedTuple):
 
 
 Mix = dict[ir.Node, Widths]
+"""The widths chosen for every node that has a choice."""
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class _Types:
 
 
 class Choices:
-    """The config's own types are the floor. What the user set stays; the rest may widen.
+    """The types that the config gives are the narrowest. Any that the user did not set may be widened.
 
-    Where only the layers compute in integers, the one choice is to leave a layer in FP16.
+    On a target where only the layers compute in integers, the only choice is to leave a layer in FP16.
     """
 
     def __init__(self, graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> None:
@@ -58,7 +59,7 @@ class Choices:
         """For each quantized output of the model, the node whose `output_data_type` decides its type."""
         options = {node: self._options(node) for node in self._precision}
         self.options = {node: widths for node, widths in options.items() if len(widths) > 1}
-        """Narrowest first, widest last."""
+        """Each node's possible widths, from the narrowest to the widest."""
 
     @property
     def narrowest(self) -> Mix:
@@ -75,7 +76,7 @@ class Choices:
         return place_types(self._graph, self.settings_for(mix), self._scheme)
 
     def widenings(self) -> Iterator[tuple[ir.Node, Widths, Widths]]:
-        """The smallest moves that there are, each as a node with its widths before and after."""
+        """The smallest possible widenings, each as a node with its widths before and after."""
         for node, (floor, *wider) in self.options.items():
             if len(wider) == 1:
                 yield node, floor, wider[0]
@@ -92,7 +93,7 @@ class Choices:
         )
 
     def _writer(self, output: ir.Value) -> ir.Node | None:
-        """A node that computes the values, since Pulsar2 ignores types on those that only move or clamp."""
+        """The node that computes the output. Pulsar2 ignores types on nodes that only move or clamp it."""
         plan = self.floor.plan
         sources = self.floor.sources.get(plan.tensors.get(name_of(output), ""), [])
         writers = [
@@ -100,11 +101,11 @@ class Choices:
             for source in sources
             if (node := source.producer())
         ]
-        told = any(self._is_told(node) for node in (*writers, output.producer()) if node)
-        return writers[0] if writers and not told else None
+        set_by_user = any(self._is_set_by_user(node) for node in (*writers, output.producer()) if node)
+        return writers[0] if writers and not set_by_user else None
 
-    def _is_told(self, node: ir.Node) -> bool:
-        """Under protection, a layer whose input the user set keeps the output that follows from it."""
+    def _is_set_by_user(self, node: ir.Node) -> bool:
+        """Whether the user set the output's type. Under protection, setting the input's type counts too."""
         fixed = {"output"} if self._settings.enable_auto else {"input", "output"}
         return not fixed.isdisjoint(self._precision[node].pinned)
 
@@ -115,7 +116,8 @@ class Choices:
     def _options(self, node: ir.Node) -> list[Widths]:
         precision, plan, scheme = self._precision[node], self.floor.plan, self._scheme
         settings = self._settings
-        # quant=auto takes the widths as a floor. Protection takes any but the default as the user's decision.
+        # quant=auto may widen from any width. Protection leaves alone any but the default, as the user chose
+        # it.
         free_inputs = settings.enable_auto or settings.activation_bits == USUAL_BITS
         free_weights = settings.enable_auto or settings.weight_bits == USUAL_BITS
         if scheme.dictates_types:
@@ -185,5 +187,5 @@ class Choices:
 
 
 def _is_fused(node: ir.Node) -> bool:
-    """Whether the op is ours, as a LayerNormalization is where the model had it written out."""
+    """Whether the frontend made this op by fusing several, as for a LayerNormalization written out."""
     return node.domain == FUSED_DOMAIN or node.op_type not in original_op_types(node)

@@ -1,4 +1,4 @@
-"""What a mix spends: bit-operations, time, bytes, and MACs on wide inputs."""
+"""What a mix of types costs: bit-operations, latency, bytes, and MACs on wide inputs."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -45,7 +45,7 @@ class Accountant:
         self._macs = max(1, sum(map(macs, npu_nodes(model.graph))))
 
     def of_option(self, node: ir.Node, widths: Widths) -> Spending:
-        """One node's part, but for latency, which only a whole plan has."""
+        """What one node costs. Latency is left out, since it can be estimated only for a whole plan."""
         floor = self._floor
         groups = {floor.plan.edges.get(Edge(name_of(node), index), "") for index in data_inputs(node)}
         constants = {v for group in groups for v in floor.sources.get(group, ()) if v.const_value is not None}
@@ -58,7 +58,7 @@ class Accountant:
         }
 
     def of_mix(self, annotation: Annotation) -> Spending:
-        """What its types alone decide."""
+        """The costs that follow from the types alone: bit-operations and wide MACs."""
         bits = {name_of(node): dtype.bits for node, dtype in annotation.weight_types.items()}
         return _arithmetic(self._model.graph, annotation.plan, bits)
 

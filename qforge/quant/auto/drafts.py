@@ -1,4 +1,8 @@
-"""Plans for many mixes at the price of one: ranges are observed once, and weights are borrowed."""
+"""Drafts are cheap plans for trying out a mix of types: no weight is fitted for them.
+
+Ranges are observed once for all drafts. Weights stay float, are rounded to nearest, or come from a finished
+plan.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,23 +27,23 @@ class Drafts:
         self._nearest: dict[tuple[ir.Node, IntType], LayerWeights] = {}
 
     def observe_for_every_mix(self) -> None:
-        """In any mix, a group covers a whole sharing class, or one tensor that a node requantizes."""
+        """Observes every group that any mix can have: a whole sharing class, or one requantized tensor."""
         floor = self._choices.floor
         alone = {f"{v.name} alone": [v] for node in self._choices.options for v in data_inputs(node).values()}
         self._ranges.observe(replace(floor, sources=floor.sources | alone))
 
     def calibrated(self, mix: Mix) -> Annotation:
-        """With its scales, and as yet with float weights."""
+        """A draft with calibrated activations and float weights."""
         annotation = self._choices.annotate(mix)
         self._ranges.calibrate(annotation)
         return annotation
 
     def rough(self, mix: Mix) -> QuantPlan:
-        """With weights rounded to nearest."""
+        """A draft with weights rounded to nearest."""
         return self.borrowing(mix, {})
 
     def borrowing(self, mix: Mix, weights: Mapping[str, LayerWeights]) -> QuantPlan:
-        """With the weights of another plan, wherever those have the right type."""
+        """A draft with the weights of another plan, wherever those have the right type."""
         annotation = self.calibrated(mix)
         plan = annotation.plan
         snap_grids(plan)

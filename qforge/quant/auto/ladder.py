@@ -1,4 +1,4 @@
-"""Every way to widen one node, ordered by the noise that it removes for what it costs."""
+"""Every way to widen one node, ordered by how much noise it removes for its cost."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _LEAST_COST = 1e-6
 
 @dataclass(frozen=True)
 class Rung:
+    """One widening of one node."""
+
     node: ir.Node
     widths: Widths
     gain: float
@@ -62,7 +64,7 @@ def _engine(node: ir.Node) -> str:
 
 
 class Ladder:
-    """The mix at height k has climbed the first k rungs, so each mix is wider than the one below it."""
+    """The mix at height k has the first k widenings applied, so each is wider than the one below it."""
 
     def __init__(self, choices: Choices, prices: Prices, noise: Noise, room: Mapping[str, float]) -> None:
         """`room` is what each budget has left above the narrowest mix. Rungs beyond it are left out."""
@@ -87,7 +89,7 @@ class Ladder:
 
     @property
     def costs(self) -> list[float]:
-        """Of the mix at each height."""
+        """The added cost of the mix at each height."""
         return [0.0, *accumulate(rung.cost for rung in self.rungs)]
 
     def mix(self, height: int, spare_cost: float = 0) -> Mix:
@@ -103,7 +105,7 @@ class Ladder:
 
 
 def _within(rungs: list[Rung], room: dict[str, float], choices: Choices) -> Iterable[Rung]:
-    """A rung that skips a width comes after the one below it, whose price it would otherwise dodge."""
+    """The rungs that fit the budgets. One that skips a width waits for the rung that pays for it."""
     reached, waiting = choices.narrowest, []
     for rung in rungs:
         waiting.append(rung)

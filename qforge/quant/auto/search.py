@@ -1,4 +1,4 @@
-"""The one loop between quantizing and judging: while the goal is not met, widen what buys the most."""
+"""The search for a mix of types: while the goal is not met, it widens what gains most for its cost."""
 
 import math
 from bisect import bisect_left
@@ -31,7 +31,7 @@ _SHOWN_NODES = 10
 
 
 class Referee(Protocol):
-    """The judge, as the search sees it."""
+    """What the search needs from `analysis.judge`, which it may not import."""
 
     samples: int
     tensors: list[str]
@@ -55,7 +55,7 @@ class _Try(NamedTuple):
     scores: Scores
     spent: Spending
     lender: QuantPlan | None
-    """Held so that its id, by which the try is found, stays its own."""
+    """The plan that lent its weights. Tries are keyed on its id, which must not be reused."""
 
 
 class Search:
@@ -82,7 +82,7 @@ class Search:
         self._budget_binds = False
 
     def run(self) -> Outcome:
-        """Drafts choose a mix, which is then quantized in earnest. If that falls short, they choose again."""
+        """Chooses a mix from drafts, then quantizes it in full. If that falls short, it chooses again."""
         settings, goal = self._settings, self._goal
         if not self._choices.options:
             if settings.enable_auto:
@@ -91,7 +91,7 @@ class Search:
                 )
             return self._outcome({}, self._quantize({}))
         plan = self._quantize(mix := self._first_mix())
-        # What narrow weights lose, the user has chosen to lose, and wider activations would not bring back.
+        # If the user chose narrow weights, wider activations would not win back what those lose.
         may_retry = goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS)
         for _ in range(_RETRIES if may_retry else 0):
             if goal.met_by(self._referee.scores(plan)) or (wider := self._next_mix(mix, plan)) is None:
@@ -104,13 +104,13 @@ class Search:
         return quantize(*given, self._seed, self._work_folder, self._drafts.calibrated(mix))
 
     def _first_mix(self) -> Mix:
-        """Its drafts have float weights, which cost nothing and are close to what the solver gives."""
+        """The drafts here have float weights, which cost nothing and score close to the solver's."""
         goal, floor = self._goal, self._choices.narrowest
         if not goal.least:
             ladder = self._ladder(sees_weights=True)
             return ladder.mix(len(ladder.rungs))
         scores = self._drafted(floor)
-        # A near miss on some of the samples may be chance, and widening for nothing is dear.
+        # A near miss on a few samples may be chance, so check all of them before paying for wider types.
         if goal.is_default and -_NEAR_DB < scores["headroom_db"] < 0:
             scores = self._referee.scores(self._drafts.calibrated(floor).plan)
         if goal.met_by(scores):
@@ -125,7 +125,8 @@ class Search:
         def scores(mix: Mix) -> Scores:
             if weights_matter_most:
                 return self._drafted(mix, plan)
-            # Weights that were fitted to noisier inputs would hide what wider ones gain.
+            # The plan's weights were fitted to noisier inputs, and would hide the gain from wider ones. So
+            # use float weights, and subtract what quantizing them lost last time.
             return {
                 key: value - max(drafted[key] - real[key], 0) for key, value in self._drafted(mix).items()
             }
@@ -134,7 +135,7 @@ class Search:
         return wider if wider != failed and self._improves(scores(wider), real) else None
 
     def _drafted(self, mix: Mix, lender: QuantPlan | None = None) -> Scores:
-        """With the weights of `lender`, or else with float ones and on a few samples."""
+        """Scores a draft with the weights of `lender`, or else with float weights on a few samples."""
         if (key := (id(lender), *mix.values())) not in self._tries:
             annotation = self._drafts.calibrated(mix)
             plan = self._drafts.borrowing(mix, lender.weights) if lender else annotation.plan
@@ -159,7 +160,7 @@ class Search:
     def _lowest_passing(
         self, ladder: Ladder, scores: Callable[[int], Scores], advance: events.Advance
     ) -> int:
-        """Bisects on the root of the cost, as the answer is usually among the cheap mixes."""
+        """Bisects on the square root of the cost, as the answer is usually among the cheap mixes."""
         costs, target = ladder.costs, self._goal.aim
         low, high = 0, len(ladder.rungs)
         if not target.met_by(best := scores(high)):

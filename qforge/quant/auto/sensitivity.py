@@ -1,8 +1,8 @@
 """How much noise each node's rounding sends to the outputs, for all nodes from one backward pass.
 
-To first order an error e reaches the outputs as J·e. For a probe v of random signs, backpropagation
-gives vᵀJ at every tensor, and the mean of (vᵀJ·e)² is |J·e|². As e is the real rounding error,
-this also prices clipping, and errors that agree from pixel to pixel and so do not average out.
+To first order an error e reaches the outputs as J·e. For a probe v of random signs, backpropagation gives vᵀJ
+at every tensor, and the mean of (vᵀJ·e)² is |J·e|². As e is the real rounding error, this also covers
+clipping, and errors that are correlated between pixels and so do not average out.
 """
 
 import math
@@ -28,7 +28,7 @@ from qforge.quant.similarity import Similarity
 
 _BYTES_PER_ELEMENT = 12  # an FP32 activation, and about two more that autograd keeps for it
 _LEAST_REPEATS, _SPREAD_SAMPLES = 2, 4
-_LEAST_PASSES = 8  # a constant's gradient is summed over the batch, so it gets one draw a pass
+_LEAST_PASSES = 8  # a constant's gradient is summed over the batch, so a pass gives only one estimate
 
 
 class Source(NamedTuple):
@@ -70,7 +70,7 @@ def measure_noise(
         for bits in sorted({source.bits for source in sources})
     }
     probes = settings.auto.probes
-    # A stream's steps are cheap, and its first ones are all alike.
+    # A streaming model's time steps are cheap and the first ones are all alike, so use them all.
     count = len(samples) if settings.state_pairs else min(len(samples), math.ceil(probes / _LEAST_REPEATS))
     repeats = math.ceil(probes / count)
     per_sample = sum(math.prod(shape_of(value)) for value in network.activations.values())
@@ -104,7 +104,7 @@ def _energies(network: Network, samples: list[Sample], names: list[str]) -> dict
 
 
 def _at_most(choices: Choices, bits: int) -> dict[ir.Node, Widths]:
-    """Every part as near to `bits` as its floor allows, from below."""
+    """The mix with every width as near to `bits` as possible, but no higher unless it starts higher."""
     return {
         node: max(
             o for o in options if all(w <= max(bits, low) for w, low in zip(o, options[0], strict=True))
@@ -114,7 +114,7 @@ def _at_most(choices: Choices, bits: int) -> dict[ir.Node, Widths]:
 
 
 class _Tap(torch.autograd.Function):
-    """The identity, showing `see` the tensor and its gradient. `anchor` makes even a constant have one."""
+    """The identity, which shows `see` the tensor and its gradient. `anchor` gives constants one too."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, see: Callable[[Tensor, Tensor], None]) -> Tensor:
@@ -155,7 +155,7 @@ class _Probing(Hooks):
                 self.totals[source] += float(error.square().sum()) / energies[name]
         reached = {name: y for name, y in outputs.items() if name in probed and y.requires_grad}
         for left in reversed(range(repeats if reached else 0)):
-            probes = [  # drawn on the host, so that every device gets the same
+            probes = [  # drawn on the host, so that they do not depend on the device
                 (torch.randint(2, y.shape).to(y) * 2 - 1) / math.sqrt(energies[name])
                 for name, y in reached.items()
             ]
@@ -181,20 +181,20 @@ class _Probing(Hooks):
         name = name_of(node.inputs[index])
         for source in self._sources[node, "input"]:
             effect = self._error(source, name, x, index).mul_(grad)
-            # Summed where they lie: flattening would transpose a channels-last tensor.
+            # Summed without flattening, which would transpose a channels-last tensor.
             is_batch = name in self._network.activations
             by_sample = effect[..., None].sum(list(range(is_batch, effect.ndim + 1)))
             self._found.append((source, by_sample.square().sum()))
 
     def _see_weight(self, node: ir.Node, weight: Tensor, grad: Tensor) -> None:
-        """Channels round independently of each other, so squaring each apart only steadies the estimate."""
+        """Channels round independently, so squaring each on its own gives the same mean with less noise."""
         for source in self._sources[node, "weight"]:
             rounded = self._rounders[source.bits].plan.weights[name_of(node)].dequantize()
             error = torch.from_numpy(rounded).to(weight) - weight
             self._found.append((source, (error * grad).flatten(1).sum(1).square().sum()))
 
     def _error(self, source: Source, name: str, x: Tensor, index: int | None = None) -> Tensor:
-        """Of the tensor as it is written, or as the source's node reads it at `index`."""
+        """The tensor's rounding error as it is written, or as the source's node reads it at `index`."""
         rounder = self._rounders[source.bits]
         group = rounder.plan.tensors.get(name)
         rounded = x if group is None else rounder.round(group, x)

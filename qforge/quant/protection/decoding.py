@@ -14,7 +14,7 @@ from qforge.quant.protection.meanings import makers
 
 
 def tail(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
-    """The NPU's nodes that come after a layer and lead to none, nor to the next step's state."""
+    """The NPU's nodes that come after a layer and feed neither another layer nor a state output."""
     kept = [
         node
         for node in npu_nodes(graph)
@@ -25,7 +25,7 @@ def tail(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
 
 
 def float_decoding(graph: ir.Graph, state_outputs: Collection[str] = ()) -> list[ir.Node]:
-    """The part of the tail that no integer grid can hold: it joins unlike values, or picks rows by score."""
+    """The part of the tail that needs float: it joins unlike values, or picks rows by score."""
     nodes = tail(graph, state_outputs)
     return _connected(nodes, [node for node in nodes if _joins_unlike_values(node) or _picks_rows(node)])
 
@@ -45,7 +45,7 @@ def _connected(nodes: list[ir.Node], seeds: list[ir.Node]) -> list[ir.Node]:
 
 
 def _is_layer(node: ir.Node) -> bool:
-    """Not the fixed Conv with which YOLOv8 takes the mean of a Softmax over distances."""
+    """The fixed Conv with which YOLOv8 averages a Softmax over distances is not counted as a layer."""
     if has_weights(node) and shape_of(node.inputs[1])[0] == 1:
         return {maker.op_type for maker in makers([operand(node)])} != {"Softmax"}
     return node.op_type in PRODUCTS
@@ -70,7 +70,7 @@ def _picks_rows(node: ir.Node) -> bool:
 
 
 def _applies_anchors(node: ir.Node) -> bool:
-    """Whether it combines each place with a constant of its own, and not only each channel."""
+    """Whether the node applies a constant that differs from place to place, not only by channel."""
     constants = [data for value in data_inputs(node).values() if (data := constant_of(value)) is not None]
     return node.op_type in ARITHMETIC and any(
         math.prod(data.shape) > max(data.shape, default=1) for data in constants

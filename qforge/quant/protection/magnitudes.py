@@ -1,4 +1,4 @@
-"""Keeps a spectrum's squares off the grid: they span twice the bits of the values that they come from."""
+"""Rewrites Sqrt(a² + b²) as one op, since quantized squares would need twice the bits of a and b."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,7 @@ from qforge.core.editing import Editor, made_only_for_reader
 from qforge.core.graph import constant_of, on_cpu, shape_of
 from qforge.core.rewriting import Replacement, rule
 
-_HIGHEST_RANK = 3  # the pair adds an axis, and NPUs are sure of four
+_HIGHEST_RANK = 3  # stacking a and b adds an axis, and not every NPU takes more than four
 
 
 def squared_pair(root: ir.Node) -> list[ir.Value] | None:

@@ -40,7 +40,7 @@ def origins(values: Iterable[ir.Value], through: Collection[str]) -> set[ir.Valu
 
 
 def makers(values: Iterable[ir.Value]) -> list[ir.Node]:
-    """The nodes that computed these tensors' values, which have only been moved since."""
+    """The nodes that computed these tensors' values, looking back through ops that only move data."""
     moved = origins(values, SHARES_GRID)
     return [node for each in moved if (node := each.producer()) and node.op_type not in SHARES_GRID]
 
@@ -93,7 +93,7 @@ def rounded_to_whole(graph: ir.Graph) -> set[ir.Value]:
 
 
 def coordinates(graph: ir.Graph) -> set[ir.Value]:
-    """Places and phases, whose error counts in absolute terms however large they are."""
+    """Positions and angles. What matters is their absolute error, however large they are."""
     read = [
         value
         for node in npu_nodes(graph)
@@ -120,7 +120,7 @@ def guarded_divisions(graph: ir.Graph) -> list[ir.Node]:
 
 
 def residual_streams(graph: ir.Graph) -> set[ir.Value]:
-    """The running sums that norms read. A few of their channels grow hundreds of times the rest."""
+    """The running sums that norms read. A few of their channels are hundreds of times the others."""
     streams: set[ir.Value] = set()
     for norm in npu_nodes(graph):
         if norm.op_type in NORMS:
@@ -153,7 +153,7 @@ def masked_logits(graph: ir.Graph) -> set[ir.Value]:
 
 
 def may_be_infinite(graph: ir.Graph) -> set[ir.Value]:
-    """Where an infinity can stand in a model whose outputs are finite. A product would make it NaN."""
+    """The tensors that may hold an infinity while the outputs stay finite. A product would give NaN."""
     made = [node.outputs[0] for node in npu_nodes(graph) if node.op_type in MAGNIFIES | {"Div", "Exp"}]
     reached = _results([*filter(is_float, graph.inputs), *made], _CARRIES_SENTINELS)
     reached = (reached - set(graph.outputs)) | infinities(graph)
@@ -168,7 +168,7 @@ def _magnified_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def _keeps_small_values(node: ir.Node) -> bool:
-    """A layer does if nothing cancels in it, as in a mel filter bank."""
+    """Whether small values stay small. In a layer they do if no weight is negative, as in mel filters."""
     if has_weights(node):
         return bool(np.all(np.asarray(constant_of(node.inputs[1])) >= 0))
     return node.op_type in _KEEPS_SMALL

@@ -31,7 +31,7 @@ class Need:
 
 
 def structural_needs(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> list[Need]:
-    """Only what this target can give, and nothing that would undo a width that the user chose."""
+    """Lists only what this target can give, and nothing that would undo a width that the user chose."""
     if not settings.protect or scheme.dictates_types or settings.activation_bits < USUAL_BITS:
         return []
     widens = settings.activation_bits == USUAL_BITS < max(scheme.activation_bits)
@@ -43,7 +43,7 @@ def _needs(graph: ir.Graph, settings: QuantConfig, has_every_float: bool) -> Ite
     nodes = npu_nodes(graph)
 
     def readers(values: Iterable[ir.Value], products: bool = False) -> list[ir.Node]:
-        """As a rule no product: its MACs are dear, and it averages its inputs' rounding."""
+        """Products are left out by default: wide MACs are slow, and their sums average out rounding."""
         read = set(values)
         reading = (node for node in nodes if not read.isdisjoint(data_inputs(node).values()))
         return [node for node in reading if products or node.op_type not in PRODUCTS]
@@ -73,7 +73,7 @@ def _needs(graph: ir.Graph, settings: QuantConfig, has_every_float: bool) -> Ite
         [node for node in nodes if node in magnifying],
         "float" if has_every_float else "wide input",
     )
-    if not has_every_float:  # no grid holds the 1e-15 that keeps a divisor from zero
+    if not has_every_float:  # No grid can represent the 1e-15 that keeps a divisor from zero.
         guarded = meanings.guarded_divisions(graph)
         yield Need(_DIVISORS, guarded, "float")
         operands = (value for node in guarded for value in data_inputs(node).values())
