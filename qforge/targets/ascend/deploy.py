@@ -12,7 +12,7 @@ from qforge.core.graph import constant_of, name_of, npu_outputs, shape_of
 from qforge.core.plan import Edge, QuantPlan, round_to_half
 from qforge.export.npu_part import npu_part
 from qforge.export.plain import make_plain
-from qforge.targets.ascend.opset import downgrade, expand_newer_ops
+from qforge.targets.older_opset import downgrade, expand_newer_ops
 
 _KEPT_BITS = np.uint32(0xFFFFE000)  # of a scale's FP32 pattern
 _TO_FLOAT32 = 0  # the graph stays FP32 as it is written; ATC's precision mode makes it FP16

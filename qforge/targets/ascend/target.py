@@ -17,7 +17,7 @@ from qforge.core.scheme import Integers, Scheme
 from qforge.frontend.calls import inside_call
 from qforge.targets.ascend.custom import CustomOperators
 from qforge.targets.ascend.handoff import write_handoff
-from qforge.targets.ascend.opset import ATC_OPSET, has_older_form
+from qforge.targets.older_opset import OLDER_OPSET, has_older_form
 from qforge.targets.target import Handoff, Target
 
 USUAL_SOCS = {"ASCEND310B": "Ascend310B4", "ASCEND310P": "Ascend310P3", "ASCEND910B": "Ascend910B3"}
@@ -58,7 +58,7 @@ def _opset_limit(missing_ops: Sequence[str]) -> Limit:
     """A node that runs as the user's own kernel may have any form."""
     return Limit(
         "opset",
-        f"ATC reads opset {ATC_OPSET}, which lacks this form; ascend.missing_ops gives it to your kernel",
+        f"ATC reads opset {OLDER_OPSET}, which lacks this form; ascend.missing_ops gives it to your kernel",
         lambda node: node.op_type in missing_ops or inside_call(node) or has_older_form(node),
     )
 

@@ -1,7 +1,7 @@
-"""Saying a model in the opset that ATC reads.
+"""Saying a model in an opset that Huawei's ATC and Rockchip's toolkit both read.
 
-Its parser looks each op up by its exact opset, with no fallback. No standard op is registered above 18,
-and ReduceL1 and ReduceL2 stop at 17.
+ATC's parser looks each op up by its exact opset, with no fallback. No standard op is registered above 18,
+and ReduceL1 and ReduceL2 stop at 17. Rockchip's toolkit refuses anything above 19.
 """
 
 import math
@@ -16,7 +16,7 @@ from qforge.core.inference import is_known, schema_of
 from qforge.core.rewriting import Replacement, apply_rules, rule
 from qforge.targets.rewrites import REWRITES
 
-ATC_OPSET = 17
+OLDER_OPSET = 17
 _IR_VERSION = 8  # of the ONNX release that brought that opset
 _EXPANDED = ("Gelu", "GroupNormalization", "Mish")
 _OLD_SAMPLING_MODES = {"linear": "bilinear", "cubic": "bicubic"}
@@ -44,7 +44,7 @@ def has_older_form(node: ir.Node) -> bool:
         axes = np.empty(0) if given is None else constant_of(given)
         is_idle = axes is not None and not axes.size and attribute(node, "noop_with_empty_axes")
         return axes is not None and not is_idle and operand(node).dtype != ir.DataType.BOOL
-    return is_fused(node) or node.op_type in _EXPANDED or schema_of(node.op_type, ATC_OPSET) is not None
+    return is_fused(node) or node.op_type in _EXPANDED or schema_of(node.op_type, OLDER_OPSET) is not None
 
 
 def expand_newer_ops(model: ir.Model) -> None:
@@ -58,7 +58,7 @@ def downgrade(model: ir.Model) -> None:
     """Respells, in place, a plain model whose newer ops have been expanded."""
     for node in model.graph:
         node.metadata_props.clear()
-        if not is_known(node) or (schema := schema_of(node.op_type, ATC_OPSET)) is None:
+        if not is_known(node) or (schema := schema_of(node.op_type, OLDER_OPSET)) is None:
             continue
         if _takes_axes_as_attribute(node):
             if (axes := constant_of(input_at(node, 1))) is not None and axes.size:
@@ -69,7 +69,7 @@ def downgrade(model: ir.Model) -> None:
         for name in node.attributes.keys() - schema.attributes.keys():  # all are at their defaults by now
             del node.attributes[name]
     remove_dead_code(model.graph)
-    model.opset_imports[""], model.ir_version = ATC_OPSET, _IR_VERSION
+    model.opset_imports[""], model.ir_version = OLDER_OPSET, _IR_VERSION
 
 
 def _takes_axes_as_attribute(node: ir.Node) -> bool:
