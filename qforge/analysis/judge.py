@@ -154,6 +154,11 @@ class Judge:
             scores.metric = {n: (exact_numbers.get(n), numbers.get(n)) for n in exact_numbers | numbers}
         return scores
 
+    @property
+    def metric_name(self) -> str:
+        """The name of the first number that the user's metric gives."""
+        return next(iter(self._float_metric))
+
     @cached_property
     def _float_metric(self) -> dict[str, float]:
         return self._measure(self.purpose.original, QuantPlan())

@@ -1,13 +1,13 @@
 """Whether a quantized model still does its job. See docs/reference/analysis.md."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from qforge.analysis.scores import Scores
+from qforge.core.metric_names import is_error, merit
 from qforge.tasks.classification import Classification
 from qforge.tasks.detection import Detection
 from qforge.tasks.task import Limits
@@ -20,7 +20,6 @@ _PART_BESIDE_A_TASK = Limits(15, 25, math.inf)
 _TOP1_POINTS = Limits(0.5, 1, 20)
 _MAP_POINTS = Limits(0.5, 1, 10)
 _METRIC_PERCENT = Limits(1.5, 3, 30)
-_LOWER_IS_BETTER = re.compile(r"err|loss|perplex|dist|(^|[^a-z])([wcde]er|r?mse|mae|ppl|fid|epe)([^a-z]|$)")
 _SUSPECT_GAIN = 10  # in %; rounding never helps that much, so the metric may be an error after all
 _LEAST_SKILL = 0.15  # of the way from guessing to 100%
 _LEAST_MAP50 = 5
@@ -137,16 +136,14 @@ def _by_labels(scores: Scores) -> Iterator[Finding]:
 def _by_metric(scores: Scores) -> Iterator[Finding]:
     """The first number, as a share of the float model's. An error rate is told by its name."""
     name, (exact, quantized) = next(iter(scores.metric.items()), ("", (None, None)))
-    is_error = _LOWER_IS_BETTER.search(name.lower()) is not None
-    if exact is None or not math.isfinite(exact) or not (exact or is_error):
+    if exact is None or not math.isfinite(exact) or not (exact or is_error(name)):
         return  # a score that the float model has none of cannot show a loss
     if quantized is None or not math.isfinite(quantized):
         yield Finding(100, _METRIC_PERCENT, f"{name} is not a number, against {exact:.4g} in float")
         return
     # An error rate near 0 doubles easily, so it is measured against a third at least.
-    loss = 100 * (
-        (quantized - exact) / max(abs(exact), 1 / 3) if is_error else (exact - quantized) / abs(exact)
-    )
+    unit = max(abs(exact), 1 / 3) if is_error(name) else abs(exact)
+    loss = 100 * (merit(name, exact) - merit(name, quantized)) / unit
     yield Finding(loss, _METRIC_PERCENT, f"{name} is {quantized:.4g}, against {exact:.4g} in float")
     if loss < -_SUSPECT_GAIN:
         yield from _by_task(scores) if scores.task_speaks else _by_parts(scores, has_metric=False)

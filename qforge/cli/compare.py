@@ -19,7 +19,7 @@ def compare(arguments: list[str]) -> None:
     add("--figures", nargs="+", default=(), metavar="NAME", help="The columns, such as top1 or sqnr_db.")
     add("--x", metavar="NAME", help="Default: the first of latency_ms, weight_bytes and seconds that varies.")
     add("--y", metavar="NAME", help="Default: top1 or map where there are labels, else sqnr_db.")
-    add("--minimize", action="store_true", help="Less of --y is better, as of an error rate.")
+    add("--minimize", action="store_true", help="Less of --y is better, although its name does not say so.")
     options = parser.parse(arguments)
     if options.minimize and not options.y:
         parser.error("--minimize needs --y")

@@ -9,7 +9,7 @@ from qforge.config.fields import setting
 class AutoSettings:
     sqnr_db: float | None = setting(None, "Goal: the least SQNR of each output.")
     cosine: float | None = setting(None, "Goal: the least cosine of each output.", minimum=0, maximum=1)
-    metric: float | None = setting(None, "Goal: the least score that `eval.metric` gives.")
+    metric: float | None = setting(None, "Goal: the worst figure that `eval.metric` may give.")
     max_map_loss: float | None = setting(
         None, "Goal: the most points of mAP50-95 that a detector may lose.", minimum=0
     )

@@ -13,7 +13,7 @@ from qforge.core.messages import explaining_os_errors
 from qforge.core.plan import QuantPlan
 from qforge.engine.network import Network
 from qforge.pipeline.preflight import Prepared
-from qforge.quant.auto.goal import Scores, read_goal
+from qforge.quant.auto.goal import Scores, metric_score, read_goal
 from qforge.quant.auto.search import Outcome, Search
 from qforge.quant.graph_pass import equalize
 from qforge.quant.quantize import quantize
@@ -39,6 +39,8 @@ def find_plan(
         judge = judges.final if (by_map or "metric" in goal.least) and not data.search else judges.steering
         if by_map and judge.box_labels is None:
             raise UserError("quant.auto.max_map_loss needs a detector, and labelled objects in eval.dataset.")
+        if "metric" in goal.least:
+            goal = goal.for_metric(judge.metric_name)
         referee = Referee(judge, network, needs_all=by_map)
         outcome = Search(network, data.feeds, settings, scheme, goal, referee, config.seed, work_folder).run()
         if by_map and (boxes := judge.verdict(network, outcome.plan).scores.boxes):
@@ -86,11 +88,11 @@ class Referee:
         ]
         names = [name for name in scores.outputs if name not in state] or scores.outputs
         outputs = [scores.similarities[name] for name in [name for name in names if name in ends] or names]
-        metric = [quantized for _, quantized in scores.metric.values() if quantized is not None]
+        metric = [(name, found) for name, (_, found) in scores.metric.items() if found is not None]
         return {
             "sqnr_db": min(output.sqnr_db for output in outputs),
             "cosine": min(output.cosine for output in outputs),
-            **({"metric": metric[0]} if metric else {}),
+            **(metric_score(*metric[0]) if metric else {}),
             **({"map_change": -scores.boxes.boxes.loss} if scores.boxes and self._needs_all else {}),
             "agreement": scores.agreement,
             "headroom_db": verdict.headroom_db,

@@ -5,6 +5,7 @@ from typing import Any
 
 from qforge.config.schema import COSTS
 from qforge.core.errors import UserError
+from qforge.core.metric_names import is_error, merit
 
 _NEEDS = {"top1": "eval.dataset has no labels for a classifier", "metric": "eval.metric gave no number"}
 _NEEDS |= dict.fromkeys(("map", "map50"), "eval.dataset has no labelled objects for a detector")
@@ -43,9 +44,13 @@ def describe(figures: Mapping[str, float]) -> str:
 def _figures(
     metrics: Mapping[str, Any], split: Mapping[str, Any], objectives: Sequence[str]
 ) -> dict[str, float]:
-    """`accuracy` comes back under the name of the figure that stands for it."""
+    """`accuracy` comes back under the name of the figure that stands for it.
+
+    Every kind of accuracy is maximised, so a metric that is an error comes back negated, as `minus_metric`.
+    """
+    metric_name, metric = next(iter(split.get("metric", {}).items()), ("", {}))
     known = {
-        "metric": next((scores["quantized"] for scores in split.get("metric", {}).values()), None),
+        "metric": metric.get("quantized"),
         **{name: split.get(name) for name in ("top1", "map", "map50", "agreement", "headroom_db")},
         "sqnr_db": _of_worst_output(split, "sqnr_db"),
         "cosine": _of_worst_output(split, "cosine"),
@@ -59,6 +64,8 @@ def _figures(
             raise UserError(
                 f"eval.objectives: there is no {name}: {_NEEDS.get(name, 'the build gave none')}."
             )
+        if name == "metric" and is_error(metric_name):
+            name, value = "minus_metric", merit(metric_name, value)
         figures[name] = float(value)
     return figures
 

@@ -1,10 +1,11 @@
 """What a mix must achieve: a good verdict, or the scores and budgets that the user asked for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qforge.config.schema import QuantConfig
 from qforge.core.errors import UserError
+from qforge.core.metric_names import is_error, merit
 from qforge.core.scheme import Scheme
 from qforge.quant.auto.costs import Spending
 
@@ -27,6 +28,15 @@ class Goal:
     def aim(self) -> "Goal":
         """What a draft must reach. The cheapest mix that is barely good would not be so on other samples."""
         return Goal({**self.least, "safety_db": 0} if "headroom_db" in self.least else self.least)
+
+    def for_metric(self, name: str) -> "Goal":
+        """If the user's metric is an error, `quant.auto.metric` is the most that it may be."""
+        others = dict(self.least)
+        return replace(self, least=metric_score(name, others.pop("metric")) | others)
+
+
+def metric_score(name: str, value: float) -> dict[str, float]:
+    return {"minus_metric" if is_error(name) else "metric": merit(name, value)}
 
 
 def read_goal(settings: QuantConfig, scheme: Scheme, has_metric: bool) -> Goal:
@@ -65,7 +75,7 @@ def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
 
 def describe(scores: Scores) -> str:
     forms = {"sqnr_db": "SQNR {:.1f} dB", "cosine": "cosine {:.6g}", "metric": "metric {:.6g}"}
-    forms["map_change"] = "a change in mAP of {:+.2f}"
+    forms |= {"map_change": "a change in mAP of {:+.2f}", "minus_metric": "a negated metric of {:.6g}"}
     verdict = "a good verdict" if scores.get("headroom_db", 0) >= 0 else "a verdict that is not good"
     return " and ".join(forms.get(name, verdict).format(score) for name, score in scores.items())
 

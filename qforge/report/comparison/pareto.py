@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from qforge.core.metric_names import is_error
 from qforge.report.charts import Axis
 from qforge.report.comparison.table import Row, Spread, Table
 from qforge.report.figures import describe
@@ -63,8 +64,8 @@ def pareto_of(table: Table, x: str | None, y: str | None, *, minimize: bool) -> 
         for row in table.rows
         if (across := row.spread(x)) and (up := row.spread(y))
     ]
-    x_sign = 1 if describe(x).is_cost else -1
-    y_sign = 1 if minimize or describe(y).is_cost else -1
+    x_sign = 1 if _less_is_better(x) else -1
+    y_sign = 1 if minimize or _less_is_better(y) else -1
     front: list[Point] = []
     for point in sorted(points, key=lambda point: (x_sign * point.x, y_sign * point.y.mean)):
         last = front[-1] if front else None
@@ -75,3 +76,7 @@ def pareto_of(table: Table, x: str | None, y: str | None, *, minimize: bool) -> 
         ):
             front.append(point)
     return Pareto(x, y, points, front) if points else None
+
+
+def _less_is_better(figure: str) -> bool:
+    return describe(figure).is_cost or is_error(figure.partition("metric.")[2])
