@@ -1,4 +1,4 @@
-"""Whole builds of a detector whose photos have labels, and what docs/detectors.md tells its user to run."""
+"""Whole builds of a detector whose photos have labels, and what docs/detector-accuracy.md tells its user to run."""
 
 import re
 import sys
@@ -42,7 +42,7 @@ def test_a_stock_export_needs_no_settings_to_get_its_map(tmp_path, capsys, batch
 
 def test_the_pages_lines_run_the_cpus_part_after_the_chips(build, monkeypatch):
     monkeypatch.chdir(build().output_dir)
-    page = (ROOT / "docs/detectors.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/detector-accuracy.md").read_text(encoding="utf-8")
     [code] = [each for each in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "cpu_part" in each]
     chip = SimpleNamespace(InferenceSession=lambda _: onnxruntime.InferenceSession("axera/model.qdq.onnx"))
     monkeypatch.setitem(sys.modules, "axengine", chip)
