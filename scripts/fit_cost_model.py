@@ -3,6 +3,14 @@
     python -m scripts.fit_cost_model [CHIP ...]
 
 The timings are those of benchmark/Benchmark_<chip>.md in github.com/AXERA-TECH/ax-samples, in ms.
+
+Run it after changing the scheduler or the nominal rates. It rewrites targets/axera/cost_constants.json. The
+fit is robust least squares on logarithms, with a weak pull towards the same prior for every chip, and a
+chip's modes share its constants. The AX637 has only as many timings as constants. The schedule takes FP32
+input where the boards took U8, and the constants absorb that.
+
+The published YOLOv6s time on one AX650 core implies 4.9 TOPS, above the core's rated 3.6, so that file may
+not be the variant that is built here. It stays in the fit.
 """
 
 import argparse

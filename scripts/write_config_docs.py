@@ -2,14 +2,16 @@
 
 import json
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from qforge.config.inert import INERT
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import OPEN_NAMES, Setting, settings_of, to_data, walk
+from scripts.pages import REFERENCE, table
 
-PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
+PAGE = REFERENCE / "config.md"
+HEADER = ("Setting", "Values", "Default", "Meaning")
+Row = tuple[str, str, str, str]
 
 INTRODUCTION = """\
 # Settings
@@ -62,7 +64,7 @@ TYPE_NAMES = {
 
 
 def render() -> str:
-    rows: dict[str, list[str]] = {title: [] for title in (GENERAL, *TABLES)}
+    rows: dict[str, list[Row]] = {title: [] for title in (GENERAL, *TABLES)}
     rows[GENERAL] += [
         row(key, key, each) for key, each in settings_of(BuildConfig).items() if not each.is_section
     ]
@@ -71,8 +73,8 @@ def render() -> str:
         if setting.is_section:
             rows[table_of(key)] += section_rows(key, setting, described.setdefault(setting.kind, key))
     constants = [row(key, key, setting) for key, setting in walk() if is_constant(key)]
-    tables = [f"## {title}\n\n{table(each)}" for title, each in rows.items()]
-    return "\n".join([INTRODUCTION, *tables, CONSTANTS_INTRODUCTION, table(constants)])
+    tables = [f"## {title}\n\n{table(HEADER, each)}\n" for title, each in rows.items()]
+    return "\n".join([INTRODUCTION, *tables, CONSTANTS_INTRODUCTION, table(HEADER, constants), ""])
 
 
 def table_of(key: str) -> str:
@@ -81,16 +83,16 @@ def table_of(key: str) -> str:
     return next(titles, GENERAL)
 
 
-def section_rows(key: str, section: Setting, first_of_its_kind: str) -> list[str]:
+def section_rows(key: str, section: Setting, first_of_its_kind: str) -> list[Row]:
     name = f"**`{key}{'[]' if section.is_list else ''}`**"
     if first_of_its_kind != key:
-        return [f"| {name} | | | {meaning(key, section)} It has the keys of `{first_of_its_kind}`. |"]
+        return [(name, "", "", f"{meaning(key, section)} It has the keys of `{first_of_its_kind}`.")]
     rows = [
         row(field if is_in_list(key) else f"{key}.{field}", f"{key}.{field}", each)
         for field, each in settings_of(section.kind).items()
         if not each.is_section and not is_constant(f"{key}.{field}")
     ]
-    return [f"| {name} | | | {meaning(key, section)} |", *rows] if rows else []
+    return [(name, "", "", meaning(key, section)), *rows] if rows else []
 
 
 def is_in_list(key: str) -> bool:
@@ -101,14 +103,9 @@ def is_constant(key: str) -> bool:
     return any(fnmatchcase(key, f"quant.{pattern}") for pattern in CONSTANTS)
 
 
-def table(rows: list[str]) -> str:
-    return "\n".join(["| Setting | Values | Default | Meaning |", "|---|---|---|---|", *rows, ""])
-
-
-def row(name: str, key: str, setting: Setting) -> str:
+def row(name: str, key: str, setting: Setting) -> Row:
     default = "unset" if setting.default is None else f"`{json.dumps(to_data(setting.default))}`"
-    cells = (f"`{name}`", values(key, setting), default, meaning(key, setting))
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+    return f"`{name}`", values(key, setting), default, meaning(key, setting)
 
 
 def values(key: str, setting: Setting) -> str:

@@ -1,11 +1,9 @@
-"""Writes docs/reference/operators.md from the tables of the engine, the simulator and the targets.
+"""Writes docs/reference/operators.md from the tables of the frontend, the engine and the simulator.
 
-Run it after adding an op or a limit. A test fails while the page is stale.
+Run it after adding an op. A test fails while the page is stale.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import onnx
 
@@ -16,10 +14,10 @@ from qforge.engine.ops.registry import TORCH_TYPES
 from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
 from qforge.lowering import lowering_methods
 from qforge.targets.axera.chips import CHIPS
-from qforge.targets.axera.limits import limits_of
 from qforge.targets.rewrites import REWRITES
+from scripts.pages import REFERENCE, named_lists, table
 
-PAGE = Path(__file__).parents[1] / "docs/reference/operators.md"
+PAGE = REFERENCE / "operators.md"
 LISTED_OPS = {op_type for chip in CHIPS.values() for op_type in chip.ops}
 
 TEMPLATE = """\
@@ -27,81 +25,53 @@ TEMPLATE = """\
 
 <!-- Written by scripts/write_ops_page.py. Change that script, not this page. -->
 
-The frontend brings every model to opset {opset}. Each op that is left then has to pass three stages: the
-**engine**, which runs it in torch for calibration and tuning; the **simulator**, which runs it in
-`compiled.qfx`; and the **target**. A build lists all the nodes that fail one of them before it
-calibrates. Nodes whose shapes depend on data, such as NonMaxSuppression, run in float on the CPU with all
-that follows them, and need none of the three.
-
-## By operator
-
-- Engine: *own* is our kernel, *onnx2torch* is that library's. *Frontend* means that the op is folded
-  away or rewritten as other ops first; for If and sequences, only if the condition or position is constant.
-- Simulator: how the op runs on quantized inputs.
-- Chips: *listed* is on Axera's list for that chip, within the [limits](#limits-of-the-axera-chips) below.
-  *Rewritten* is not, but becomes other ops where an exact form exists. *No* is a warning if another of
-  these chips lists the op, else an error. `target=generic` has no list.
-
-Whatever the table says, Shape, Size and ops whose inputs are all constant are folded away. An op newer than
-opset {opset}, such as Attention, is replaced by its definition in the standard if it has one.
+This page lists the ONNX ops that qforge can quantize, by [the way](runtime.md#arithmetic) in which its
+simulator runs them. Shape, Size and ops whose inputs are all constant are computed beforehand, and need no
+support. Nor does anything in the [CPU tail](models.md#the-cpus-part).
 
 {operators}
 
-FullyConnected and Silu are not ONNX ops: the frontend makes them from Gemm, MatMul and `x * Sigmoid(x)`.
-Axera also lists {unmatched}, which have no ONNX definition.
+FullyConnected and Silu are qforge's own ops, made from Gemm, MatMul and `x * Sigmoid(x)`. Some ops have
+conditions:
 
-## Limits of the engine
+{conditions}
 
-Tensors are {types}.
-Inputs that decide a shape (axes, pads, sizes, starts) must be constant once shapes are fixed. Convolutions
-and pools have one to three spatial axes. Also refused, by name:
+Inputs that decide a shape, such as axes, pads and sizes, must be constant. Convolutions and pools have one to
+three spatial axes. GridSample has two or three, or two if it is cubic. Linear and cubic Resize need floats,
+and LRN needs an odd `size`. The tests run ONNX's own cases for these ops, and
+[backend_exceptions.py](../../tests/engine/ops/backend_exceptions.py) lists those that fail, and why.
 
-- MaxPool's `Indices` output
-- RoiAlign with `sampling_ratio=0`
-- GridSample on other than two or three spatial axes, and cubic on three
-- linear and cubic Resize of integers
-- LRN with an even `size`
+{more}
 
-The engine is tested on ONNX's own backend cases for these ops.
-[backend_exceptions.py](../../tests/engine/ops/backend_exceptions.py) lists the ones it fails, and why.
+## Ops that a chip lacks
 
-## Limits of the Axera chips
-
-They come from Axera's documentation and from published reports; none was checked by running Pulsar2. Messages
-give a limit's name in brackets. A node that breaks one is rewritten if that can be done exactly. If not, an
-*error* stops the build, or moves the node to the CPU when no layer with weights follows it.
-
-{limits}
-
-## Adding an op to the engine
-
-A builder takes a node and returns its kernel: a function with one argument per input, None for an omitted
-one. Kernels are batched with `torch.vmap` and captured in CUDA graphs, so they must not write in place or
-read tensor values on the host. A builder may replace one of ours, and may raise `qforge.UserError`.
-
-```python
-import qforge
-
-
-@qforge.register_op("ScaledTanh", domain="my.ops")
-def scaled_tanh(node):
-    alpha = node.attributes.get_float("alpha", 1.0)
-    return lambda x: alpha * x.tanh()
-```
-
-This covers the engine only. A whole build also needs the op's output shapes, a form that ONNX Runtime can
-run, and a rule in `qforge/lowering/ops/`.
+Each target's page lists its ops and its named limits. `target=generic` has none. A node that breaks a limit
+is rewritten into other ops if that can be done exactly. Otherwise it moves to the CPU if no layer with
+weights follows it, or else it stops the build. A build, or `qforge check`, lists all such nodes before it
+reads any data, each with the limit's name in brackets.
 """
+
+_FRONTEND, _NO_SIMULATOR = "Replaced by other ops first", "Calibrated, but not in the simulator"
 
 
 def render() -> str:
-    engine = engine_sources()
+    by_way, by_condition = defaultdict(list), defaultdict(list)
+    simulator = lowering_methods()
+    for op_type, source in sorted(engine_sources().items()):
+        found = _FRONTEND if source == "frontend" else simulator.get(op_type, _NO_SIMULATOR)
+        way, _, condition = found.removesuffix(")").partition(" (")
+        by_way[way.capitalize()].append(op_type)
+        if condition:
+            by_condition[condition].append(op_type)
+    types = [dtype.name for dtype in TORCH_TYPES]
     return TEMPLATE.format(
-        opset=OPSET,
-        operators=operator_table(engine),
-        unmatched=", ".join(sorted(LISTED_OPS - engine.keys())),
-        types=", ".join(dtype.name for dtype in TORCH_TYPES),
-        limits=limit_table(),
+        operators=named_lists(
+            sorted(by_way.items(), key=lambda way: (way[0] == _NO_SIMULATOR, -len(way[1])))
+        ),
+        conditions=table(
+            ["Ops", "Condition"], ([", ".join(ops), text] for text, ops in by_condition.items())
+        ),
+        more=named_lists([("Tensor types", types), ("Rewritten exactly for a chip that needs it", REWRITES)]),
     )
 
 
@@ -122,44 +92,6 @@ def is_inlined(op_type: str) -> bool:
         return False
     schema = onnx.defs.get_schema(op_type)
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-
-
-def operator_table(engine: dict[str, str]) -> str:
-    chips_by_list = defaultdict(list)
-    for chip in CHIPS.values():
-        chips_by_list[chip.ops].append(f"{chip.name} (assumed)" if chip.borrowed_from else chip.name)
-    simulator = lowering_methods()
-
-    def row(op_type: str) -> list[str]:
-        unlisted = "rewritten" if op_type in REWRITES else "no"
-        if engine[op_type] == "frontend":
-            return [op_type, "frontend", "", *("listed" if op_type in ops else "" for ops in chips_by_list)]
-        on_chips = ("listed" if op_type in ops else unlisted for ops in chips_by_list)
-        return [op_type, engine[op_type], simulator.get(op_type, "no"), *on_chips]
-
-    header = ["Operator", "Engine", "Simulator", *map(", ".join, chips_by_list.values())]
-    return table(header, map(row, sorted(engine, key=str.lower)))
-
-
-def limit_table() -> str:
-    chips_by_limit = defaultdict(list)
-    for chip in CHIPS.values():
-        for limit in limits_of(chip):
-            ops = ", ".join(limit.op_types) or "all"
-            chips_by_limit[f"`{limit.name}`", ops, limit.text, "error" if limit.fatal else "warning"].append(
-                chip.name
-            )
-    return table(
-        ["Limit", "Operators", "Requirement", "If broken", "Chips"],
-        (
-            [*limit, "all" if len(chips) == len(CHIPS) else ", ".join(chips)]
-            for limit, chips in sorted(chips_by_limit.items())
-        ),
-    )
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,12 @@
-"""How long each instruction takes, when nothing holds it up. See docs/reference/cost-model.md."""
+"""How long each instruction takes, when nothing holds it up.
+
+It takes the longer of its arithmetic and its DDR traffic, plus a fixed time to start. Channels are rounded up
+to whole blocks, a 16-bit operand doubles the MACs, and 4-bit weights save traffic but no MAC time. Vector
+work is counted in the bytes of the instruction's narrowest operand.
+
+The fitted `CostConstants` also make up for wrong nominal rates, and for the ways in which a vendor's compiler
+schedules better. So an efficiency can exceed 1, and none is a measurement of the hardware.
+"""
 
 import math
 from collections.abc import Sequence

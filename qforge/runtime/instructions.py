@@ -1,4 +1,14 @@
-"""The instruction set, as plain data. docs/reference/backend.md describes the machine that runs it."""
+"""The instruction set, as plain data. A `.qfx` file stores it.
+
+Each core has a matrix engine, for `conv`, `matmul` and the `requantize` of their sums, and a vector engine
+for every other primitive. The cores share one transfer engine, which copies between DDR and the chip, and
+three memories: `chip` for tiles and for tensors that stay there, `arena` in DDR for all other tensors, and
+`weights` in DDR, which is never written. An operand is a memory, a byte address, a type, a shape and strides.
+
+Each engine runs its instructions in order, and only syncs order one engine against another. The simulator
+starts from memories full of garbage and holds the transfer engine back for as long as the syncs allow, so a
+wrong address, a missing tile or a missing sync changes the result.
+"""
 
 import math
 from dataclasses import dataclass

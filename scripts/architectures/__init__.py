@@ -1,4 +1,10 @@
-"""The networks for which Axera publishes board timings. Those are in timings.csv."""
+"""The networks for which Axera publishes board timings. Those are in timings.csv.
+
+They have no trained weights, and each is within 2% of its published parameter count and 1% of its MACs. Axera
+does not state the exact variants: the CNN classifiers are torchvision's, YOLOv6s is its first release, and
+the detectors end after their last convolutions. To add a timing, add a row there and an entry to
+`ARCHITECTURES`.
+"""
 
 from collections.abc import Callable
 from functools import partial

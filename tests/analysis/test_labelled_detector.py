@@ -85,7 +85,8 @@ def test_a_decoder_gives_a_detector_its_map(build):
 
 
 def test_a_task_of_ones_own_gives_the_verdict(build):
-    metrics = build(*documented("within_a_unit")).metrics
+    exec((ROOT / "examples/within_a_unit.py").read_text("utf-8"), {})
+    metrics = build("eval.task=within_a_unit", "plugins=[json]").metrics
     assert (metrics["task"], metrics["verdict"], metrics["agreement"]) == ("within_a_unit", "good", 100)
 
 

@@ -1,4 +1,4 @@
-"""docs/reference/extending.md shows the files of examples/, and all that it shows runs."""
+"""docs/reference/extending.md points to the files of examples/, and all that it shows runs."""
 
 import json
 import re
@@ -23,11 +23,8 @@ from tests.quant.models import every_layer, residual
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/reference/extending.md").read_text(encoding="utf-8")
-FILES = dict(re.findall(r"^`(\S+)`\n\n```\w+\n(.*?)```", PAGE, re.MULTILINE | re.DOTALL))
-COMMANDS = re.findall(r"```sh\n(.*)\n```", PAGE)
-SNIPPETS = [
-    code for code in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if code not in FILES.values()
-]
+COMMANDS = re.findall(r"examples/my_methods/.* `(quant=.*)` \|$", PAGE, re.MULTILINE)
+SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture
@@ -41,15 +38,14 @@ def examples(monkeypatch, tmp_path):
     return folder
 
 
-def test_the_page_shows_the_files_as_they_are():
-    assert len(FILES) == 12
-    assert {name: (ROOT / "examples" / name).read_text(encoding="utf-8") for name in FILES} == FILES
+def test_the_page_has_a_command_for_each_example():
+    presets = {f"quant={path.stem}" for path in ROOT.glob("examples/conf/quant/*.yaml")}
+    assert presets and {command.split()[0] for command in COMMANDS} == presets
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_builds_the_demo_with_its_plug_in(command, examples, monkeypatch):
-    python, flag, module, *arguments = shlex.split(command)
-    assert (python, flag) == ("python", "-m")
+    module, *arguments = shlex.split(f"qforge --config-dir conf {command}")
     monkeypatch.setattr(
         sys, "argv", [module, *arguments, "quant.finetune_epochs=4", "calibration.size=8", "eval.size=16"]
     )
@@ -137,9 +133,10 @@ def test_the_kernel_and_the_target_work(monkeypatch, examples):
     monkeypatch.setattr(targets, "_factories", {})
     (examples / "snippets.py").write_text("\n".join(SNIPPETS), encoding="utf-8")
     runpy.run_path("snippets.py")
+    runpy.run_path("my_chip.py")
     model = parse("g (float[1,9] x) => (float[1,9] y) { y = LeakyRelu <alpha = 0.3> (x) }")
     samples = random_samples(model, 2)
     np.testing.assert_allclose(run_torch(model, samples)["y"], run_onnx_runtime(model, samples)["y"])
-    target = targets.select_target(qforge.load_config(["plugins=[snippets]", "target_hardware=MyChip"]))
+    target = targets.select_target(qforge.load_config(["plugins=[my_chip]", "target_hardware=MyChip"]))
     assert target.scheme.weight_bits == (8,)
     assert target.unsupported(parse("g (float[4097] x) => (float[4097] y) { y = Relu(x) }"))

@@ -7,6 +7,8 @@ decides a shape is read from the graph's constants when the kernel is built.
 The executor batches kernels with `torch.vmap` and captures them in CUDA graphs. So a kernel never
 writes in place, never reads a tensor's values on the host, and after its first call on a device
 copies nothing to it.
+
+A whole build also needs a rule for the op in `qforge.lowering.ops`.
 """
 
 from qforge.engine.ops import (  # noqa: F401  (importing a module registers its ops)

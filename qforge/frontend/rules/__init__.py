@@ -1,4 +1,13 @@
-"""The rewrite rules, by sweep. Within a sweep, a node is offered to the rules in this order."""
+"""The rewrite rules, by sweep. Within a sweep, a node is offered to the rules in this order.
+
+To add a rule, write a function that looks at one node and returns its replacement or None, and list it here.
+Names, shapes, dead nodes and the record of original nodes are taken care of.
+
+    @rule("Sub")
+    def subtract_negation(node: ir.Node, edit: Editor) -> Replacement:
+        negation = made_only_for_reader(node.inputs[1], "Neg")
+        return edit.op("Add", node.inputs[0], negation.inputs[0]) if negation else None
+"""
 
 from qforge.frontend.rules import (
     activations,

@@ -1,12 +1,9 @@
-from pathlib import Path
-
 from qforge.targets.axera.chips import CHIPS
-from scripts.axera_manual import manual
+from scripts.axera_manual import PAGE, manual
 
 
 def test_the_page_is_current():
-    page = Path(__file__).parents[3] / "docs/reference/axera.md"
-    assert page.read_text(encoding="utf-8") == manual(), "run python scripts/axera_manual.py"
+    assert PAGE.read_text(encoding="utf-8") == manual(), "run python scripts/axera_manual.py"
 
 
 def test_the_lists_are_as_long_as_axeras():

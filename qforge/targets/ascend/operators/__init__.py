@@ -1,4 +1,10 @@
-"""Custom operators for Ascend: their definitions, their projects, and debug cases run on a CPU stand-in."""
+"""Custom operators for Ascend: their definitions, their projects, and debug cases run on a CPU stand-in.
+
+The stand-in is the headers in include/, and has been tried only with GCC 12 on Linux. It runs the blocks one
+after another, and its types follow Atlas A2 for every chip, though `ascend310p` has no DataCopyPad, Fixpipe
+or bias in Mmad. Exp, Ln and sums are computed in double precision, so the chip's last bits will differ. Any
+DeQue, WaitFlag or PipeBarrier<PIPE_ALL> counts as ordering every unit, which is why some races pass.
+"""
 
 from qforge.targets.ascend.operators.case_writing import write_case
 from qforge.targets.ascend.operators.debugging import DebugOptions, debug_case

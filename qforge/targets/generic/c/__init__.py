@@ -1,4 +1,9 @@
-"""A program as dependency-free C99 that gives the simulator's bytes. See docs/reference/c.md."""
+"""A program as dependency-free C99 that gives the simulator's bytes. See docs/reference/runtime.md.
+
+The kernels are plain loops, in forms that compilers vectorise. Tensors and scratch memory share one arena by
+their lifetimes, and constants are string literals, which compile quickly. A new ONNX op needs nothing here,
+since it is lowered to the same primitives.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
