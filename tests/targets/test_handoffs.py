@@ -37,9 +37,11 @@ def hand_off(folder, chip, seed=1, compiler="none"):
     )
 
 
-@pytest.mark.parametrize("chip", ["AX650", "ASCEND310P", "GRUS", "LEO"])
-def test_no_byte_depends_on_the_users_samples(tmp_path, chip):
-    assert hand_off(tmp_path / "a", chip, seed=1)[2] == hand_off(tmp_path / "b", chip, seed=2)[2]
+@pytest.mark.parametrize("chip", ["AX650", "ASCEND310P", "GRUS", "LEO", "APUS"])
+def test_no_byte_depends_on_the_users_samples(tmp_path, monkeypatch, chip):
+    monkeypatch.setenv("PATH", str(tmp_path))  # as where no vendor's tool is installed
+    first, second = (hand_off(tmp_path / str(seed), chip, seed, compiler="auto")[2] for seed in (1, 2))
+    assert first == second
 
 
 def test_apus_says_that_it_needs_real_samples_when_it_is_left_to_the_user(tmp_path, heard):

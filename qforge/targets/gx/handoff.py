@@ -42,7 +42,9 @@ def write_handoff(build: Handoff, core: Core, compiler: VendorTool | None, folde
     (folder / "interface.json").write_text(json.dumps(interface, indent=2) + "\n")
     if core is APUS:
         name, held = next(iter(inputs.items()))
-        rows = (sample[name].transpose(held.order).ravel().tolist() for sample in build.samples)
+        # The user's data goes into the folder only for a run of gxnpuc: ours, or one that they chose to make.
+        samples = build.samples if compiler or config.gx.compiler == "none" else []
+        rows = (sample[name].transpose(held.order).ravel().tolist() for sample in samples)
         (folder / _SAMPLES_FILE).write_text("".join("".join(f"{x:.9g}," for x in row) + "\n" for row in rows))
 
     if compiler is None:
@@ -147,11 +149,18 @@ def _compile_by_hand(settings: GxConfig, core: Core, output: str) -> NextStep:
         f"Compile gx/{output} with gxnpuc.",
         f"gxnpuc {'-m ' * settings.memory_info}{CONFIG_FILE}",
     )
+    if core is APUS and settings.compiler != "none":
+        text = (
+            "Install gxnpuc (`make gx-toolchain`) and build again: our scales reach APUS only if qforge runs "
+            f"it. To run it by hand instead, build with gx.compiler=none, which fills gx/{_SAMPLES_FILE}."
+        )
+        events.warn(text)
+        return NextStep(text)
     if core is APUS:
         command = f"gxnpuc -q {CONFIG_FILE} && {command}"
         text = (
-            "Install gxnpuc and build again: our scales reach APUS only if qforge runs it. By hand, it takes "
-            f"its own min/max from gx/{_SAMPLES_FILE}, which therefore holds a few of your own samples."
+            "Our scales reach APUS only if qforge runs gxnpuc. By hand, it takes its own min/max from "
+            f"gx/{_SAMPLES_FILE}, which therefore holds a few of your own samples."
         )
         events.warn(text)
     events.note(f"gxnpuc was not run (`make gx-toolchain` installs it). To compile, run in gx/: {command}")
