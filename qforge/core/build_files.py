@@ -1,6 +1,8 @@
 """The names, inside an output folder, that more than one stage needs."""
 
 CONTEXT_FILE = "build_context.json"
+LOG_FILE = "details.log"
+"""Not "build.log", which users often send the console's output to."""
 FLOAT_FILE = "frontend/optimized.onnx"
 DUMP_FILE = "frontend/optimized_quant.onnx"
 QDQ_FILE = "quant/model.qdq.onnx"

@@ -18,6 +18,10 @@ class Sink:
 
     def note(self, message: str) -> None: ...
 
+    def detail(self, message: str) -> None: ...
+
+    def stage(self, name: str) -> None: ...
+
     def warn(self, message: str) -> None: ...
 
     def scalar(self, tag: str, value: float, step: int) -> None: ...
@@ -34,7 +38,7 @@ class Sink:
 
 
 class Recorder(Sink):
-    """Keeps what it hears."""
+    """Stores the events, with the details among the notes."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
@@ -42,6 +46,9 @@ class Recorder(Sink):
         self.scalars: dict[str, list[float]] = {}
 
     def note(self, message: str) -> None:
+        self.notes.append(message)
+
+    def detail(self, message: str) -> None:
         self.notes.append(message)
 
     def warn(self, message: str) -> None:
@@ -75,8 +82,21 @@ def muted() -> Iterator[None]:
 
 
 def note(message: str) -> None:
+    """Something that the user should read, such as how the data was understood."""
     for sink in _sinks.get():
         sink.note(message)
+
+
+def detail(message: str) -> None:
+    """Something for the log file only, such as what a method did to one layer."""
+    for sink in _sinks.get():
+        sink.detail(message)
+
+
+def stage(name: str) -> None:
+    """A stage of the build begins."""
+    for sink in _sinks.get():
+        sink.stage(name)
 
 
 def warn(message: str) -> None:

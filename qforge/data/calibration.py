@@ -110,8 +110,8 @@ def _summary(source: Source, total: int) -> str:
         len(images.mean)
     ]
     mean, std = (",".join(f"{value:g}" for value in values) for values in (images.mean, images.std))
-    scaled = f"with mean [{mean}] and std [{std}]"
-    return f"{count} images in {source.archive.path}, as {order} {scaled}, {images.fit.kind}"
+    scaled = f"with mean [{mean}], std [{std}] and fit={images.fit.kind}"
+    return f"{count} images in {source.archive.path}, as {order} {scaled}"
 
 
 def _entry(config: DataSettings, name: str) -> InputQuantConfig:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from qforge.config.schema import BuildConfig
-from qforge.core.build_files import DUMP_FILE, FLOAT_FILE, MOST_PHOTOS, QDQ_FILE, photo_files
+from qforge.core.build_files import DUMP_FILE, FLOAT_FILE, LOG_FILE, MOST_PHOTOS, QDQ_FILE, photo_files
 from qforge.targets import VENDORS, target_class
 from qforge.targets.generic.c import source_names, wants_c
 
@@ -15,7 +15,7 @@ _ALWAYS = (
 def planned_files(config: BuildConfig) -> list[str]:
     """Names that depend on the model, or on a plug-in, are checked when the files are about to move in."""
     stem = Path(config.output_name).stem
-    names = [*_ALWAYS.split(), f"{stem}.qfx"]
+    names = [*_ALWAYS.split(), LOG_FILE, f"{stem}.qfx"]
     names += [name for rank in range(MOST_PHOTOS) for name in photo_files(rank)]  # if the data are photos
     if vendor := VENDORS.get(config.target_hardware.upper()):
         names += [f"{vendor}/{name}" for name in target_class(vendor).handoff_files]

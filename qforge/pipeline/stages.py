@@ -14,10 +14,11 @@ from qforge.analysis.build_data import open_data
 from qforge.analysis.judge import appoint_judges
 from qforge.config import BuildConfig, validate
 from qforge.core import events
-from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, CURVES_FOLDER, QDQ_FILE
+from qforge.core.build_files import CHECKPOINT_FOLDER, CONTEXT_FILE, CURVES_FOLDER, LOG_FILE, QDQ_FILE
 from qforge.core.errors import CheckFailed, explaining_lack_of_memory
 from qforge.core.files import write_json
 from qforge.core.graph import Sample
+from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
 from qforge.engine.device import open_device, tf32
 from qforge.engine.network import Network
@@ -38,6 +39,7 @@ from qforge.pipeline.saved_build import refuse_overwriting_sources, save_build
 from qforge.quant.auto.search import Outcome
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import expendable, write_findings
+from qforge.report.log import LogSink
 from qforge.report.page import write_report
 from qforge.report.records import Stopwatch, build_context
 from qforge.report.tensorboard import TensorBoardSink
@@ -59,23 +61,25 @@ class BuildResult:
 def build(config: BuildConfig, earlier_warnings: Sequence[str] = ()) -> BuildResult:
     """Quantizes and compiles the model that `config` names, and writes `config.output_dir`."""
     console, clock = ConsoleSink(earlier_warnings), Stopwatch()
-    with events.listening(console):
+    with closing(console), events.listening(console):
         config = validate(config)
         folder = Path(config.output_dir)
         with (
             staging(folder, planned_files(config)) as stage,
             reusing(folder / CHECKPOINT_FOLDER, config.cache, config.plugins, config.resume),
             closing(TensorBoardSink(folder / CURVES_FOLDER)) as curves,
-            events.listening(curves),
+            closing(LogSink(stage / LOG_FILE)) as log,
+            events.listening(curves, log),
             tf32(False),
             explaining_lack_of_memory(),
         ):
             refuse_overwriting_sources(config)
-            metrics, handed_off = _run_stages(config, stage, clock, console.warnings)
+            metrics, handed_off, steps = _run_stages(config, stage, clock, console.warnings)
             files = files_in(stage)
             refuse_overwriting_sources(config, files)
     console.summary(metrics, folder, files, sum(clock.seconds.values()))
     handed_off.raise_any_failure(folder)
+    console.point_onwards(metrics, folder, steps)
     if metrics.get("verdict") == "broken" and not widths_are_the_users(config):
         raise CheckFailed(f"the verdict is broken. The files are in {folder}, but do not deploy them.")
     return BuildResult(folder, metrics)
@@ -91,7 +95,7 @@ def check(config: BuildConfig) -> None:
 
 def _run_stages(
     config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]
-) -> tuple[dict[str, Any], HandedOff]:
+) -> tuple[dict[str, Any], HandedOff, list[NextStep]]:
     with clock("frontend"):  # with protection by structure
         device, prepared = open_device(config.quant.device), prepare(config)
         config, target, original = prepared.config, prepared.target, Network(prepared.loaded.model, device)
@@ -108,14 +112,15 @@ def _run_stages(
         handed_off = hand_off(target, handoff, stage)
     with clock("lower"):
         compiled = _lower(prepared, handoff, stage)
+        steps = [*handed_off.steps, *(compiled.next_steps if compiled else ())]
     with clock("evaluate"):
         assessment = Assessment(config.quant, target.scheme, data, judges, network, outcome.plan, compiled)
         figures = _protection(prepared, network, outcome) | handed_off.metrics
         metrics = write_findings(config, assessment, outcome, figures, stage)
     with clock("report"), expendable("report.html"):
-        write_report(config, assessment, metrics, warnings, handed_off.steps, stage)
+        write_report(config, assessment, metrics, warnings, steps, stage)
     write_json(build_context(config, original.model, clock.seconds, files_in(stage)), stage / CONTEXT_FILE)
-    return metrics, handed_off
+    return metrics, handed_off, steps
 
 
 def _export(prepared: Prepared, model: ir.Model, plan: QuantPlan, few: list[Sample], stage: Path) -> Handoff:

@@ -92,17 +92,17 @@ def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
         with seeded(seed, f"{method.name}/{problem.name}"):
             answer = method.fit(problem) if problem.loss.outputs else None
     except FloatingPointError:
-        events.note(f"{title}: rolled back, as training diverged.")
+        events.detail(f"{title}: rolled back, as training diverged.")
         return
     if answer is None:
-        events.note(f"{title}: nothing to learn.")
+        events.detail(f"{title}: nothing to learn.")
         return
     answer = _settled(title, answer, problem, method.settings)
     judged = problem.training < problem.runner.samples
     before, after = (problem.error(each, held_out=judged) for each in (plan, answer))
     kept = after < before or (not judged and math.isfinite(after))
     gain = 10 * math.log10(max(before, 1e-30) / max(after, 1e-30)) if math.isfinite(after) else -math.inf
-    events.note(
+    events.detail(
         f"{title}: {'kept' if kept else 'rolled back'}, {gain:+.2f} dB"
         f" on {'held-out' if judged else 'training'} samples."
     )

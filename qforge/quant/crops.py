@@ -26,7 +26,7 @@ class WithCrops:
         self.views = max(1, math.ceil(settings.fill_to / len(samples)))
         """How many samples each of the given ones becomes."""
         if self.views > 1 and not self._colour_axes:
-            events.note("No input is a colour image, so no crops are added to the samples.")
+            events.detail("No input is a colour image, so no crops are added to the samples.")
             self.views = 1
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ from qforge.config.schema import QuantConfig
 from qforge.core import events
 from qforge.core.errors import CheckFailed
 from qforge.core.graph import Samples, name_of
+from qforge.core.messages import counted
 from qforge.engine.network import Network, Watch
 from qforge.quant.equalize.regions import Region, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
@@ -34,7 +35,9 @@ class GraphProblem(Rescaler):
 
     def rescaled(self) -> ir.Model | None:
         """The model after every `divide` and `mix`; None if there was none."""
-        events.note(f"{self._method}: changed the channels of {len(self.changed_regions)} tensor groups.")
+        events.detail(
+            f"{self._method}: changed the channels in {counted(len(self.changed_regions), 'region')}."
+        )
         return self.result() if self.changed_regions else None
 
     def copy(self) -> ir.Model:

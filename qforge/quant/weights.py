@@ -33,7 +33,7 @@ def round_to_nearest(node: ir.Node, dtype: IntType, plan: QuantPlan, settings: Q
     )
     layer = replace(layer, scale=np.maximum(scale, least_scale(node, layer, plan, settings)))
     if raised := np.count_nonzero((layer.scale > scale) & (extent > _NEGLIGIBLE * extent.max())):
-        events.note(f"{node.name}: raised {raised} weight scales so that the bias fits in 32 bits.")
+        events.detail(f"{node.name}: raised {raised} weight scales so that the bias fits in 32 bits.")
     layer = replace(layer, scale=snap_scale(node, layer.scale, plan))
     return settle_bias(node, replace(layer, codes=_nearest_codes(weight, layer)), plan, settings)
 

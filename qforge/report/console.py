@@ -1,41 +1,42 @@
-"""Progress bars, notes and the closing summary. Users' names are shown as text, never read as markup."""
+"""Notes, progress and the closing summary. Users' names are shown as text, never read as markup."""
 
 import shlex
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from qforge.core.build_files import LOG_FILE
 from qforge.core.events import Advance, Sink
+from qforge.core.next_step import NextStep
 from qforge.report.figures import MAP_TITLES, model_outputs, score, size
+from qforge.report.progress import ProgressLine
 from qforge.report.verdict import map_change, protection_lines, vendor_rows, verdict_line
 
-_SECONDS_BETWEEN_LOG_LINES = 10.0
-_MOST_SLICES = 4
 _WIDEST_LABEL = 32
+_STAGE_TITLES = {
+    "frontend": "Reading the model",
+    "data": "Reading the data",
+    "verify": "Checking the float model",
+    "quantize": "Quantizing",
+    "export": "Writing the quantized model",
+    "hand-off": "Preparing the files for the chip",
+    "lower": "Compiling the integer program",
+    "evaluate": "Evaluating",
+    "report": "Writing the report",
+}
 
 
 class ConsoleSink(Sink):
     def __init__(self, earlier_warnings: Sequence[str] = ()) -> None:
-        """Those have been shown already, and are only kept for the report."""
+        """`earlier_warnings` have been shown already, and are only kept for the report."""
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self.warnings = list(earlier_warnings)
-        self._last_log_line = time.monotonic()
-        self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=4,
-        )
+        self._progress = ProgressLine(self._console)
 
     def note(self, message: str) -> None:
         self._console.print(message)
@@ -43,37 +44,19 @@ class ConsoleSink(Sink):
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
-            self._errors.print(Text.assemble(("Warning: ", "bold yellow"), message))
+            with self._progress.hidden():
+                self._errors.print(Text.assemble(("Warning: ", "bold yellow"), message))
+
+    def stage(self, name: str) -> None:
+        self._progress.set_stage(_STAGE_TITLES.get(name, name))
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Advance]:
-        if not self._console.is_terminal:
-            yield self._log_lines(title, total)
-            return
-        task = self._bars.add_task(title, total=total)
-        self._bars.start()
-        try:
-            yield lambda done: self._bars.advance(task, done)
-        finally:
-            self._bars.remove_task(task)
-            if not self._bars.tasks:
-                self._bars.stop()
+        with self._progress.job(title, total) as advance:
+            yield advance
 
-    def _log_lines(self, title: str, total: int) -> Advance:
-        """A log file gets a line now and then in place of a bar."""
-        started, finished = time.monotonic(), 0
-
-        def advance(done: int) -> None:
-            nonlocal finished
-            finished += done
-            now = time.monotonic()
-            if 0 < finished < total and now - max(started, self._last_log_line) > _SECONDS_BETWEEN_LOG_LINES:
-                self._last_log_line = now
-                self.note(
-                    f"{title}: {finished}/{total}, {(now - started) * (total / finished - 1):.0f} s left"
-                )
-
-        return advance
+    def close(self) -> None:
+        self._progress.set_stage("")
 
     def summary(self, metrics: dict[str, Any], folder: Path, files: list[str], seconds: float) -> None:
         self._console.print(f"\nBuilt in {seconds:.1f} s.", style="bold")
@@ -84,13 +67,28 @@ class ConsoleSink(Sink):
         self._console.print(f"Files in {folder}:", style="bold")
         shown = {file: what for name, what in _LANDMARKS.items() for file in files if name in file}
         if (folder / "tensorboard").is_dir():
-            shown["tensorboard/"] = "curves: tensorboard --logdir this folder"
+            shown["tensorboard/"] = "curves and histograms, for `tensorboard --logdir`"
         for file, what in shown.items():
             self._console.print(f"  {file:<{max(map(len, shown))}}  {what}")
         for diagnosis in metrics["diagnoses"]:
             self._advise(diagnosis)
         style = {"good": "green", "broken": "red"}.get(metrics.get("verdict", ""), "yellow")
         self._console.print(f"\n{verdict_line(metrics)}", style=f"bold {style}")
+
+    def point_onwards(self, metrics: dict[str, Any], folder: Path, steps: Sequence[NextStep]) -> None:
+        """Ends the output with the one thing to do next: improve the model, or else deploy it."""
+        remedies = [each["overrides"] for each in metrics["diagnoses"] if each["overrides"]]
+        falls_short = metrics.get("verdict", "good") != "good"
+        if falls_short and remedies:
+            text, commands = "Build again, with this added to the command:", [shlex.join(remedies[0])]
+        elif falls_short or not steps:
+            text, commands = f"Open {folder / 'report.html'}, which shows the error of each layer.", []
+        else:
+            text, command = steps[0]
+            commands = [f"cd {shlex.quote(str(folder))}", command] if command else []
+        self._console.print(Text.assemble(("Next: ", "bold"), text))
+        for command in commands:
+            self._console.print(f"  {command}")
 
     def _advise(self, diagnosis: dict[str, Any]) -> None:
         self._console.print(Text.assemble(("\nDiagnosis: ", "bold yellow"), diagnosis["message"]))
@@ -101,27 +99,28 @@ class ConsoleSink(Sink):
 
 _LANDMARKS = {
     "report.html": "the report; open it in a browser",
-    "report_photos/1.jpg": "the first of your own photos that the report links to",
+    "report_photos/1.jpg": "a copy of one of your photos, for the report",
     "quant/model.qdq.onnx": "the quantized model; runs in ONNX Runtime",
-    "axera/pulsar2.json": "for Pulsar2; the command is beside it",
-    "ascend/model.deploy.onnx": "for ATC; the command is beside it",
+    "axera/pulsar2.json": "the config for Pulsar2, Axera's compiler",
+    "ascend/model.deploy.onnx": "the model for ATC, Huawei's compiler",
     "gx/model.h": "for the GX board, from gxnpuc",
-    "gx/model.pb": "for gxnpuc; its config is beside it",
+    "gx/model.pb": "the model for gxnpuc, NationalChip's compiler",
     "cpu_part.onnx": "what the CPU runs after the chip",
     "gx/samples.txt": "your own samples, which gxnpuc needs; emptied once it has run",
     "axera/check_inputs/": "your own data, from compiler.input_sample_dir",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
-    "quant/layer_configs.json": "the types that were chosen by measurement",
+    "quant/layer_configs.json": "the layers that were given more bits",
     "precision_analysis_table.txt": "each layer against the float model",
-    "metrics.json": "these figures",
+    "metrics.json": "the figures above, and more",
+    LOG_FILE: "the log: what each method did to each layer",
 }
 
 
 def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "samples" in metrics:
         yield "Measured on", f"{metrics['samples']} {metrics['measured_on']} samples"
-        yield "Agreement", f"{metrics['agreement']:.1f}%, judged as {metrics['task']}"
+        yield "Agreement", f"{metrics['agreement']:.1f}% with the float model, judged as {metrics['task']}"
     if "top1" in metrics:
         yield "Top-1", f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%"
     for kind, title in MAP_TITLES.items():
@@ -140,11 +139,9 @@ def _summary_rows(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield name, f"float {score(values['float'])}, quantized {score(values['quantized'])}"
     for name, output in model_outputs(metrics).items():
         yield f"Output {name}", _similarity(output)
-        slices = sorted(output.get("slices", {}).items(), key=lambda each: each[1]["sqnr_db"])
-        for part, figures in slices[:_MOST_SLICES]:
-            yield f"  slice {part}", _similarity(figures)
-        if len(slices) > _MOST_SLICES:
-            yield "", f"and {len(slices) - _MOST_SLICES} better slices, which are in metrics.json"
+        if parts := output.get("slices"):
+            worst_part = min(parts, key=lambda part: parts[part]["sqnr_db"])
+            yield f"  worst of {len(parts)} parts", f"{_similarity(parts[worst_part])} ({worst_part})"
     for name, shares in metrics.get("varying_outputs", {}).items():
         yield (
             f"Output {name}",

@@ -55,7 +55,7 @@ def write_report(
         vendor_rows=list(vendor_rows(metrics)),
         advice=without_paths(metrics["diagnoses"]),
         warnings=without_paths(list(warnings)),
-        steps=[*steps, *(compiled.next_steps if compiled else ())],
+        steps=steps,
         layers=layers,
         errors=_error_chart(layers),
         precisions=_precisions(layers),

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from qforge.config.inputs import input_config
 from qforge.config.schema import BuildConfig
 from qforge.config.tree import to_data
+from qforge.core import events
 from qforge.core.files import sha256_of
 from qforge.core.graph import name_of
 
@@ -26,6 +27,7 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
+        events.stage(stage)
         started = time.perf_counter()
         yield
         self.seconds[stage] = round(self.seconds.get(stage, 0) + time.perf_counter() - started, 3)

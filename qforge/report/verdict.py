@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 def verdict_line(metrics: Mapping[str, Any]) -> str:
     if "verdict" not in metrics:
-        return "Verdict: none, as there was no data. To get one, set eval.dataset."
+        return "Verdict: none, as there was no data to judge by. To get one, set eval.dataset."
     return f"Verdict: {metrics['verdict']} ({metrics['task']}). {metrics['reason']}"
 
 
@@ -34,10 +34,10 @@ def protection_lines(metrics: Mapping[str, Any]) -> list[str]:
     lines = [
         f"{each['form']} for {each['reason']} ({counted(len(each['nodes']), 'node')})" for each in changes
     ]
-    cost = f"{metrics['wide_macs']:.0%} of the MACs are on wide inputs"
+    cost = f"{metrics['wide_macs']:.0%} of the multiplications have inputs of more than 8 bits"
     if before := account.get("unprotected_latency_ms"):
-        cost += f"; the latency is {metrics['latency_ms'] / before:.2f} times that of uniform types"
-        cost += ", without the CPU's time" * any(each["form"] == "the CPU" for each in changes)
+        cost += f"; latency is {metrics['latency_ms'] / before:.2f} times the unprotected model's"
+        cost += ", not counting the CPU" * any(each["form"] == "the CPU" for each in changes)
     return [*lines, cost] if lines else []
 
 

@@ -37,22 +37,32 @@ class Entry:
     """Anything that JSON holds."""
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     messages: list[tuple[str, str]] = field(default_factory=list)
-    """The notes and warnings that the work gave."""
+    """What the work reported: the name of each function in `events` that it called, and the message."""
 
     def repeat_messages(self) -> None:
         for kind, message in self.messages:
-            (events.warn if kind == "warning" else events.note)(message)
+            {"note": events.note, "detail": events.detail, "warn": events.warn}[kind](message)
+
+
+class _Messages(events.Sink):
+    def __init__(self) -> None:
+        self.heard: list[tuple[str, str]] = []
+
+    def note(self, message: str) -> None:
+        self.heard.append(("note", message))
+
+    def detail(self, message: str) -> None:
+        self.heard.append(("detail", message))
+
+    def warn(self, message: str) -> None:
+        self.heard.append(("warn", message))
 
 
 @contextmanager
 def overhearing() -> Iterator[list[tuple[str, str]]]:
     """Collects `Entry.messages`."""
-    recorder, messages = events.Recorder(), list[tuple[str, str]]()
-    with events.listening(recorder):
-        yield messages
-    messages += [("note", text) for text in recorder.notes] + [
-        ("warning", text) for text in recorder.warnings
-    ]
+    with events.listening(messages := _Messages()):
+        yield messages.heard
 
 
 class Store:

@@ -52,8 +52,8 @@ class Classification(Task):
 
     def describe(self, tally: Tally) -> str:
         return (
-            f"{tally.agreement:.1f}% of the classes are the same, "
-            f"and {100 - self.loss(tally):.1f}% are expected to be in the long run"
+            f"{tally.agreement:.1f}% of the predicted classes match the float model's "
+            f"({100 - self.loss(tally):.1f}% expected on more data)"
         )
 
     def views(self, exact: Sample, found: Sample) -> list[DecisionView]:

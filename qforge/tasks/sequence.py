@@ -46,8 +46,8 @@ class Sequence(Task):
 
     def describe(self, tally: Tally) -> str:
         return (
-            f"{tally.agreement:.1f}% of the {'tokens' if self._blank is None else 'strings'} are the same, "
-            f"and {100 - self.loss(tally):.1f}% are expected to be in the long run"
+            f"{tally.agreement:.1f}% of the {'tokens' if self._blank is None else 'strings'} "
+            f"match the float model's ({100 - self.loss(tally):.1f}% expected on more data)"
         )
 
     def _compare_one(self, exact: np.ndarray, found: np.ndarray) -> Tally:

@@ -128,7 +128,7 @@ class Task(ABC):
 
     @abstractmethod
     def describe(self, tally: Tally) -> str:
-        """The result as a clause, such as "97.0% of the classes are the same"."""
+        """The result as a clause, such as "the regions have an IoU of 97.0%"."""
 
     def views(self, exact: Sample, found: Sample) -> Sequence[View]:
         """What the report may draw, for each picture of one sample's batch."""

@@ -70,7 +70,9 @@ def test_eval_task_overrides_the_inferred_one(tmp_path, capsys):
         ).metrics
 
     inferred = demo()
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Verdict: good (classification).")
+    said, advice, _, command = capsys.readouterr().out.splitlines()[-4:]
+    assert said.startswith("Verdict: good (classification).") and advice.startswith("Next: ")
+    assert "pulsar2 build" in command
     told = demo("eval.task=embedding")  # its labels no longer fit, which is not fatal
     assert (inferred["task"], told["task"]) == ("classification", "embedding")
     assert "top1" in inferred and "top1" not in told and 99 < told["agreement"] < 100
@@ -131,7 +133,8 @@ def test_a_model_that_nothing_mends_fails_after_its_files_are_written(tmp_path, 
         made.build()
     metrics = strict_json(tmp_path / "out/metrics.json")
     assert metrics["verdict"] == "broken" and metrics["diagnoses"][0]["kind"] == "activations"
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Verdict: broken")
+    ending = capsys.readouterr().out.split("\n\n")[-1]
+    assert ending.startswith("Verdict: broken") and "\nNext: " in ending and "pulsar2" not in ending
     assert made.build(quant__protect=False).metrics["verdict"] == "broken"
 
 

@@ -156,7 +156,7 @@ def test_one_line_says_what_was_taken_and_how(tmp_path, heard):
     calibration(path, spec(1, 3, 2, 2), size=2, mean=[1, 2, 3.5], std=[255], color=ColorSpace.BGR)
     assert heard.notes == [
         f"Calibration data: 2 of 5 images in {path}, "
-        "as BGR with mean [1,2,3.5] and std [255,255,255], stretch."
+        "as BGR with mean [1,2,3.5], std [255,255,255] and fit=stretch."
     ]
 
 

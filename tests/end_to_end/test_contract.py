@@ -50,7 +50,8 @@ def test_the_demo_keeps_its_accuracy_and_says_where_its_files_are(qforge):
     assert metrics["float_top1"] > 96
     assert metrics["top1"] >= metrics["float_top1"] - 1
     assert f"float {metrics['float_top1']:.1f}%, quantized {metrics['top1']:.1f}%" in shown
-    assert re.search(r"AdaRound .*(kept|rolled back), [+-]\d", shown)
+    assert re.search(r"AdaRound .*(kept|rolled back), [+-]\d", (folder / "details.log").read_text())
+    assert "held-out samples.\n" not in shown
     assert str(folder) in shown
 
 
@@ -193,7 +194,8 @@ def test_names_stay_text(qforge):
     write_samples("校准 数据")
     paths = ["input=模型 [v2].onnx", "calibration.dataset=校准 数据", "output_dir=[bold]输出"]
     shown = qforge(*paths, "calibration.format=Numpy", "quant=adaround", FEW_STEPS).out
-    assert all(text in shown for text in (layer, output, "[bold]输出"))
+    assert output in shown and "[bold]输出" in shown
+    assert layer in Path("[bold]输出/details.log").read_text(encoding="utf-8")
     assert list(read("[bold]输出/metrics.json")["outputs"]) == [output]
     qforge("run", "--model", "[bold]输出/compiled.qfx", "--random_input", "--output_dir", "结果")
     assert Path("结果", re.sub(r"[^A-Za-z0-9_-]", "_", output) + ".bin").stat().st_size == 5 * 4

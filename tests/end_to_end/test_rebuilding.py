@@ -3,12 +3,14 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from qforge.config import load_config
+from qforge.core.build_files import LOG_FILE, STAGING_FOLDER
 from qforge.core.errors import UserError
 from qforge.pipeline import stages
 from qforge.pipeline.planned_files import planned_files
@@ -72,7 +74,10 @@ def test_ctrl_c_changes_nothing_and_the_curves_were_on_disk_before_it(earlier):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
     ) as build:
-        next(line for line in build.stdout if "stem" in line and "dB" in line)  # the first of three blocks
+        log = Path("out", STAGING_FOLDER, LOG_FILE)
+        while not (log.exists() and " dB " in log.read_text()):  # the first of three blocks
+            assert build.poll() is None
+            time.sleep(0.01)
         build.send_signal(signal.SIGSTOP)
         try:
             newest = max(Path("out/tensorboard").rglob("events.*"), key=lambda path: path.stat().st_mtime)

@@ -43,7 +43,7 @@ class Learning(BlockMethod):
         fitting = MemoryBudget(network, self.settings).samples_holding(tensors)
         if fitting < batch_size and network.device.type == "cpu":
             batch_size = fitting
-            events.note(f"{problem.name} trains on batches of {fitting}, to fit quant.memory_budget_gb.")
+            events.detail(f"{problem.name} trains on batches of {fitting}, to fit quant.memory_budget_gb.")
         while True:
             try:
                 with borrowed_randomness():  # a retry gets the same random numbers
@@ -78,7 +78,7 @@ class Learning(BlockMethod):
                 if not math.isfinite(loss):
                     break
                 if numbers[0] < iterations // 2 <= number + 1 and self._is_in_vain(training.model, problem):
-                    events.note(f"{self.name} {problem.name}: stopped halfway, as it was not gaining.")
+                    events.detail(f"{self.name} {problem.name}: stopped halfway, as it was not gaining.")
                     break
         return _hardened(training.model, problem.draft())
 

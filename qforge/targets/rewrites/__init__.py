@@ -36,7 +36,7 @@ def rewrite(model: ir.Model, limits: Sequence[Limit]) -> None:
         candidates = written
     if done:
         counts = ", ".join(f"{count} {op_type}" for op_type, count in sorted(done.items()))
-        events.note(f"Rewritten in a form that the target has: {counts}.")
+        events.detail(f"Rewritten in a form that the target has: {counts}.")
 
 
 def _needs_rewrite(node: ir.Node, limits: Sequence[Limit]) -> bool:
