@@ -1,4 +1,4 @@
-# Later entries beat earlier ones, and values typed on the command line beat them all.
+# Later entries override earlier ones, and values typed on the command line override them all.
 defaults:
   - base
   - model: demo

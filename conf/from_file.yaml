@@ -1,4 +1,4 @@
-# Stands in for config.yaml under `config=FILE`. No group has a default, as it would beat the file.
+# Stands in for config.yaml under `config=FILE`. No group has a default, as it would override the file.
 defaults:
   - base
   - file: ???

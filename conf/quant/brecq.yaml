@@ -1,5 +1,5 @@
 # @package quant
-# The solver, then learned rounding and activation steps, a block at a time.
+# The solver, then learned rounding and activation scales, a block at a time.
 defaults: [minmax, _self_]
 calibration_method: MSE
 enable_rotation: true

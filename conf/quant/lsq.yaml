@@ -1,5 +1,5 @@
 # @package quant
-# The solver, then learned weights, steps and zero points (LSQ+), a block at a time.
+# The solver, then learned weights, scales and zero points (LSQ+), a block at a time.
 defaults: [minmax, _self_]
 calibration_method: MSE
 enable_rotation: true

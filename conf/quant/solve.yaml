@@ -1,5 +1,5 @@
 # @package quant
-# Weights, scales and biases in closed form: most of the accuracy for no gradient steps.
+# Weights, scales and biases in closed form: most of the accuracy, with no training.
 defaults: [minmax, _self_]
 calibration_method: MSE
 enable_rotation: true

@@ -34,7 +34,7 @@ from qforge.core.errors import UserError
 
 
 class ConfigFiles(dict[str, ConfigFile]):
-    """The files of `config=`, under their names in Hydra's group `file`. A trial takes them along."""
+    """The files given with `config=`, by their names in Hydra's group `file`. Trials get a copy."""
 
     def finish(self, composed: DictConfig, **forced: str) -> BuildConfig:
         """The checked config of the build that Hydra has composed last."""
@@ -46,18 +46,18 @@ class ConfigFiles(dict[str, ConfigFile]):
         hydra = HydraConfig.get()
         typed = set(map(key_of, hydra.overrides.task))
         model = data.get("model", {})
-        # A model file displaces a model by name, unless that was typed too.
+        # `input=FILE` overrides a model chosen by name, unless the user typed both.
         displaces = "input" in typed or model.get("source") == "demo"
         if data.get("input") and displaces and not typed & {"model", "model.source"}:
             model["source"] = ""
         elif model.get("name") and model.get("source") == "demo":
             raise UserError("model.name needs model=timm or model=torchvision.")
         if hydra.mode == RunMode.RUN and "eval.objectives" not in typed:
-            data["eval"]["objectives"] = []  # a sweep's file is building one of its trials again
+            data["eval"]["objectives"] = []  # one trial is being rebuilt alone, from its sweep's config
         return finish(data | forced, self.get(hydra.runtime.choices.get("file", "")))
 
     def typed_overrides(self) -> list[str]:
-        """That build's overrides, as a person would type them."""
+        """The overrides of the build that Hydra composed last, as a person would type them."""
         return [
             f"config={self[override.removeprefix('file=')].path}"
             if override.startswith("file=")
@@ -118,7 +118,7 @@ class Composer:
         return key in map(key_of, self._overrides)
 
     def varied_keys(self) -> set[str]:
-        """Those that a sweep sets for each trial, so that `common_config` lacks their values."""
+        """The keys that a sweep sets for each trial, so that `common_config` lacks their values."""
         typed = OverridesParser.create(self._loader).parse_overrides(self._overrides)
         swept = {override.key_or_group for override in typed if override.is_sweep_override()}
         return swept | {key for key in map(key_of, self._space()) if not self.was_typed(key)}
@@ -155,7 +155,7 @@ class Composer:
         return Path(expanduser(shared or self.hydra.sweep.dir))  # noqa: PTH111 (pathlib's can raise)
 
     def arguments_for_one_build(self) -> list[str]:
-        """What must go with a trial's overrides to build it alone."""
+        """The arguments to add to a trial's overrides in order to build it alone."""
         arguments = [] if self._config_dir is None else ["--config-dir", str(self._config_dir)]
         overlaid = any(self.hydra.runtime.choices.get(group) for group in ("sweep", "experiment"))
         return [*arguments, "hydra.mode=RUN"] if overlaid else arguments
@@ -173,7 +173,7 @@ class Composer:
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(in_plain_words(error)) from None
         except ConnectionError:
-            raise  # the launcher's, and no fault of the folder
+            raise  # this comes from the launcher, not from the folder
         except OSError as error:
             raise UserError(f"Cannot write the sweep's folder {error.filename}: {error.strerror}.") from None
 
@@ -181,7 +181,7 @@ class Composer:
         return [f"{key}={values}" for key, values in (self.hydra.sweeper.get("params") or {}).items()]
 
     def _with_options_ready(self, override: str) -> str:
-        """Offers Hydra the config files and timm models that `override` names, as options of a group."""
+        """Registers the config files and timm models that `override` names as options of a Hydra group."""
         key, _, text = override.partition("=")
         if key not in ("config", *GROUPS) or text.startswith("{") or text == "null":
             return override

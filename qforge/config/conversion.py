@@ -1,6 +1,7 @@
-"""Checking loose data against the schema, whichever way it was written.
+"""Checks plain dicts and lists against the schema, whichever format they came from.
 
-Pydantic checks each value. The walk is ours: it takes Pulsar2's spellings, and keeps only what was set.
+Pydantic checks each value. We walk the sections ourselves, in order to accept Pulsar2's spellings and to keep
+only the keys that were set.
 """
 
 import os
@@ -87,7 +88,8 @@ class Conversion:
     def _setting(self, value: Any, setting: Setting, place: Place) -> Any:
         if not setting.is_list:
             return self._item(value, setting, place)
-        items = value if isinstance(value, list) else [value]  # Pulsar2 takes one item for a list of one
+        # Pulsar2 accepts a single item in place of a list.
+        items = value if isinstance(value, list) else [value]
         return [self._item(item, setting, (*place, index)) for index, item in enumerate(items)]
 
     def _item(self, value: Any, setting: Setting, place: Place) -> Any:
@@ -120,7 +122,7 @@ def _value(value: Any, setting: Setting) -> Any:
 
 
 def _validated(value: Any, setting: Setting) -> Any:
-    """In our words, as pydantic's begin with "Input should", and `input` is a setting."""
+    """Rewords pydantic's errors, whose "Input should" would be confused with the setting `input`."""
     problem = None
     if setting.kind is bool or not isinstance(value, bool):  # pydantic takes `true` for 1
         try:
@@ -142,7 +144,7 @@ def _untyped(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    """A tensor's name may be a number."""
+    """Whole numbers are accepted too, since a tensor's name may be one."""
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
         raise ValueError(f"expected text, not {_shown(value)}.")
     if _UNREADABLE.search(str(value)):

@@ -49,7 +49,7 @@ def is_gxnpuc_config(document: Document) -> bool:
 
 
 def as_our_settings(theirs: Document) -> Document:
-    """Each setting keeps the line of its key. Our own keys, in lower case, may stand beside gxnpuc's."""
+    """Translates gxnpuc's keys, keeping their line numbers. Our own lower-case keys may be mixed in."""
     ours = Document({}, dict(theirs.lines), list(theirs.warnings))
     own = {key: value for key, value in theirs.data.items() if not key.isupper()}
     if not isinstance(own.get("gx", {}), dict):

@@ -1,4 +1,4 @@
-"""A Hydra of our own, beside any that the caller runs, and its errors as ours."""
+"""A private Hydra instance, separate from any that the caller runs, and its errors as `UserError`."""
 
 import re
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def as_user_errors() -> Iterator[None]:
     except (UnicodeDecodeError, OSError) as error:  # nothing in here reads a file but Hydra's loader
         raise UserError(f"A Hydra config is not a UTF-8 YAML file of settings: {error}") from None
     except ValueError as error:
-        if not str(error).startswith("Config group override"):  # Hydra has no class for this one
+        if not str(error).startswith("Config group override"):  # Hydra raises a plain ValueError for this
             raise
         raise UserError("A group, such as model= or quant=, takes a name, not a number or null.") from None
 

@@ -1,4 +1,4 @@
-"""What a restart takes over from the saved build's config: a model's scales suit one preprocessing only."""
+"""A build restarted from a saved one inherits its preprocessing, since the scales were calibrated for it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,14 +11,14 @@ from qforge.config.tree import to_data
 from qforge.core import events
 
 _OF_THE_MODEL = ("mean", "std", "tensor_format", "tensor_layout")
-"""These say what the network expects. A processor's other fields say what it is fed, and go together."""
+"""What the network expects. A processor's other fields describe the raw input, and are inherited as a set."""
 _OF_THE_IMAGES = ("calibration_mean", "calibration_std")
 _NOT_SHARED = ("dataset", "size", "spread", "shuffle", "format", "mean", "std", "color")
-"""In `calibration`: what chooses samples, and what is inherited input by input."""
+"""The `calibration` keys that are not copied: they choose samples, or are inherited for each input."""
 
 
 def inherit_preprocessing(config: BuildConfig, earlier: BuildConfig, source: str) -> BuildConfig:
-    """What `config` sets wins, with a warning if it changes what the network receives."""
+    """Values that `config` sets win, with a warning if it changes what the network receives."""
     named = [entry.tensor_name for each in (config, earlier) for entry in each.input_processors]
     named += [entry.tensor_name for each in (config, earlier) for entry in each.quant.input_configs]
     given = {entry.tensor_name for entry in config.input_processors}

@@ -33,7 +33,7 @@ class TensorSettings(Protocol):
 
 
 class DataSettings(TensorSettings, Protocol):
-    """The part by which datasets are read."""
+    """The part of a build's config that is needed to read datasets."""
 
     eval: EvalConfig
     seed: int

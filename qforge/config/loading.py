@@ -1,4 +1,4 @@
-"""From a file, overrides or flags to a `BuildConfig` that has been checked."""
+"""Turns a file, overrides or flags into a checked `BuildConfig`."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -33,7 +33,10 @@ def load_config(
 def load_with_flags(
     path: str | Path | None, flags: Mapping[str, Any], *, find_files: bool = True
 ) -> BuildConfig:
-    """Pulsar2's way: `flags`, by dotted name, beat the file. Only `find_files` touches any other path."""
+    """As in Pulsar2, `flags` (by dotted name) override the file.
+
+    Without `find_files`, no path but that of the file itself is looked at.
+    """
     file = None if path is None else read_config_file(path)
     typed: dict[str, Any] = {}
     for key, value in flags.items():

@@ -24,7 +24,7 @@ def key_of(override: str) -> str:
 
 
 def as_typed(override: str) -> str:
-    """Without the quotes that `for_hydra` would put back."""
+    """The override without the quotes that `for_hydra` adds."""
     left, _, value = override.partition("=")
     setting = dict(walk()).get(left)
     plain = re.fullmatch(r"""'([^'"\\]+)'""", value)
@@ -46,7 +46,8 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
     if key in groups and not value.startswith("{"):
         if not value.isascii():
             raise UserError(f"{argument}: Hydra takes only ASCII names for the options of a group.")
-        return f"{key if key in GROUPS else left}={value}"  # ours are all in the defaults list: no `+` needed
+        # Our groups are all in the defaults list, so they need no `+`.
+        return f"{key if key in GROUPS else left}={value}"
     if re.match("hydra[./]", key) or "@" in key:
         return argument
 
@@ -54,7 +55,7 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
     name = re.sub(r"\.\d+(?=\.|$)|\[\d+\]", "", key)
     left = re.sub(r"\[(\d+)\]", r".\1", left)
     for mapping, setting in settings.items():
-        if setting.kind is dict and name.startswith(f"{mapping}."):  # its keys are free
+        if setting.kind is dict and name.startswith(f"{mapping}."):  # a mapping that takes any key
             return f"++{left.lstrip('+')}={_text(value, sweeping) if setting.value_kind is str else value}"
     if name not in settings:
         raise UserError(f"{key}: there is no such setting.{nearest_settings(name, [*groups, 'config'])}")
@@ -65,12 +66,12 @@ def for_hydra(argument: str, *, sweeping: bool, groups: list[str]) -> str:
 
 
 def _require_indices(key: str) -> None:
-    settings, steps = dict(walk()), re.sub(r"\[(\d+)\]", r".\1", key).split(".")
-    for end in range(1, len(steps)):
-        outer = settings.get(".".join(step for step in steps[:end] if not step.isdecimal()))
-        if outer and outer.is_list and not (steps[end - 1].isdecimal() or steps[end].isdecimal()):
-            entry = ".".join([*steps[:end], "0", *steps[end:]])
-            raise UserError(f"{key}: {steps[end - 1]} is a list. Say which entry, as in {entry}.")
+    settings, parts = dict(walk()), re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    for end in range(1, len(parts)):
+        outer = settings.get(".".join(part for part in parts[:end] if not part.isdecimal()))
+        if outer and outer.is_list and not (parts[end - 1].isdecimal() or parts[end].isdecimal()):
+            entry = ".".join([*parts[:end], "0", *parts[end:]])
+            raise UserError(f"{key}: {parts[end - 1]} is a list. Say which entry, as in {entry}.")
 
 
 def _value(value: str, setting: Setting, whole_list: bool, sweeping: bool) -> str:

@@ -15,7 +15,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 def resolve_paths(config: BuildConfig, config_file: Path | None) -> None:
     """Looks in the working directory, then beside the config file, and rewrites `config` in place.
 
-    A path that is in neither stays as written, for the error to show.
+    A path that is in neither stays as written, so that the error message can show it.
     """
     config.output_dir, config.work_dir = expanduser(config.output_dir), expanduser(config.work_dir)
     to_read: list[tuple[Any, str]] = [

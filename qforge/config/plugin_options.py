@@ -1,4 +1,4 @@
-"""A plug-in's own settings, checked against its dataclass as ours are against the schema."""
+"""A plug-in's own settings, which are checked against its dataclass just as qforge's are."""
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass

@@ -87,7 +87,7 @@ def nearest_settings(key: str, groups: Sequence[str] = ()) -> str:
 
 
 def is_near_a_setting(place: Place) -> bool:
-    """Whether an unknown key was meant as a setting, so that ignoring it would give another model."""
+    """Whether an unknown key looks like a mistyped setting, which it would be unsafe to ignore."""
     key, name = dotted(place), str(place[-1])
     if name.startswith(("_", "#", "$", "/")) or name in ("name", "type"):  # commented out, or a label
         return False
@@ -109,11 +109,11 @@ def _namesakes(key: str) -> list[str]:
 
 
 def dotted(place: Place) -> str:
-    return ".".join(step for step in place if isinstance(step, str))
+    return ".".join(part for part in place if isinstance(part, str))
 
 
 def spell(place: Place) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).removeprefix(".")
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).removeprefix(".")
 
 
 def to_data(value: Any) -> Any:

@@ -16,5 +16,5 @@ MOST_PHOTOS = 8
 
 
 def photo_files(rank: int) -> tuple[str, str]:
-    """Of a photo that the report shows, and of what is laid over it."""
+    """The file of a photo that the report shows, and that of its overlay."""
     return f"{PHOTOS_FOLDER}/{rank + 1}.jpg", f"{PHOTOS_FOLDER}/{rank + 1}.overlay.png"

@@ -1,7 +1,8 @@
 """The one way in which a graph is changed: by the frontend's rules, the targets' rewrites and the exporters.
 
-An `Editor` stands at one node and adds nodes there, which inherit its origin and its place on the NPU
-or the CPU. `replace` then hands on names, and removes what is no longer read. No name is used twice.
+An `Editor` is placed at one node and adds new nodes there. They inherit its origin, and whether it runs on
+the NPU or the CPU. `replace` then gives them the old names, and removes what is no longer read. No name is
+used twice.
 """
 
 from collections.abc import Iterable, Sequence
@@ -62,14 +63,17 @@ def new_constant(name: str, data: np.ndarray) -> ir.Value:
 
 
 class Editor:
-    """`like=` asks for the name of something being replaced. With `infer`, new tensors get their shapes."""
+    """What is made with `like=old` takes the name of `old` once that is gone.
+
+    With `infer`, new tensors get their types and shapes.
+    """
 
     def __init__(self, model: ir.Model, *, infer: bool = True) -> None:
         self._node_names, self._value_names = Namespace(all_nodes(model)), Namespace(all_values(model))
         self._infer = infer
 
     def at(self, node: ir.Node, *, after: bool = False) -> "Editor":
-        """From now on, new nodes go before this one, or `after` it, in the order of their making."""
+        """From now on, new nodes go before this one, or `after` it, in the order that they are made."""
         assert isinstance(node.graph, ir.Graph)
         self._node, self._graph, self._after = node, node.graph, after
         self._built: list[ir.Node] = []
@@ -184,7 +188,7 @@ class Editor:
         return [node for node in new_nodes if node.graph is not None]
 
     def interpose(self, value: ir.Value, result: ir.Value, former_name: str) -> None:
-        """`result`, which the new nodes make of `value`, takes its readers, and its name if it can."""
+        """Moves the readers of `value` to `result`, which is computed from it, and its name if it can."""
         for reader, index in list(value.uses()):
             if reader not in self._built:
                 reader.replace_input_with(index, result)

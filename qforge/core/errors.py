@@ -55,7 +55,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def is_near_miss(name: str, known: Iterable[str]) -> bool:
-    """Whether `name` is a slip for a known name: misspelt, cut short, or with more letters at its end."""
+    """Whether `name` is a typo of a known name: misspelt, cut short, or with more letters at its end."""
     name, names = name.lower(), [candidate.lower() for candidate in known]
     return bool(get_close_matches(name, names, cutoff=0.8 if len(name) > 5 else 0.65)) or any(
         (len(name) > 3 and other.startswith(name))

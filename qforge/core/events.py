@@ -1,7 +1,7 @@
-"""What the stages tell the outside world while they run.
+"""How the stages report what they are doing.
 
-A stage calls the functions here and knows nothing of consoles or TensorBoard. Whoever wants to
-hear subclasses `Sink` and runs the stages inside `listening`.
+A stage calls the functions here and knows nothing of consoles or TensorBoard. To receive the events, subclass
+`Sink` and run the stages inside `listening`.
 """
 
 import logging
@@ -73,7 +73,7 @@ def listening(*sinks: Sink) -> Iterator[None]:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For trial work, whose notes and warnings would not be about the build."""
+    """Drops all events, for exploratory work whose notes and warnings would not be about the build."""
     token = _sinks.set((Sink(),))
     try:
         yield

@@ -27,13 +27,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Whole or not at all. The bytes of a file's name that are no text are written as escapes."""
+    """Writes atomically. Undecodable bytes, as in some file names, are written as escapes."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def write_json(data: object, path: Path) -> None:
-    """For a build's staging folder, where no file needs to appear whole."""
+    """Not atomic, as it is for a build's staging folder, which is moved into place as a whole."""
     text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"
     path.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -25,7 +25,7 @@ OPSET = 21
 FUSED_DOMAIN = "qforge"
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 SENTINEL = 1e30
-"""A value beyond this stands for infinity, as the lowest float does in a mask."""
+"""Values beyond this count as infinite, such as the lowest float in an attention mask."""
 _ON_CPU = "qforge.on_cpu"
 
 Sample = dict[str, np.ndarray]
@@ -33,7 +33,7 @@ Sample = dict[str, np.ndarray]
 
 
 class Samples(Protocol):
-    """Can be gone through any number of times, always in the same order."""
+    """Samples that can be iterated any number of times, always in the same order."""
 
     def __len__(self) -> int: ...
 
@@ -94,7 +94,7 @@ def channel_axis(layer: ir.Node) -> int:
 
 
 def on_cpu(node: ir.Node) -> bool:
-    """Whether the node is in the float tail that runs on the host. All that reads it is too."""
+    """Whether the node is in the float tail that runs on the host. If so, its readers are too."""
     return _ON_CPU in node.metadata_props
 
 

@@ -32,7 +32,7 @@ def newest_schema_of(op_type: str) -> OpSchema | None:
 
 
 def is_known(node: ir.Node) -> bool:
-    """Whether we know what the op means, which is less than being able to run it."""
+    """Whether we know what the op means, even if we cannot run it."""
     return is_fused(node) or (node.domain == "" and newest_schema_of(node.op_type) is not None)
 
 
@@ -111,7 +111,7 @@ def _infer_standard(node: ir.Node) -> dict[str, onnx.TypeProto]:
 
 
 def _round_as_runtimes_do(resize: ir.Node) -> None:
-    """They multiply in FP32, where 40 * 0.7 is 28; ONNX's inference does so in FP64, and gets 27."""
+    """Runtimes multiply in FP32, where 40 * 0.7 is 28. ONNX's inference uses FP64, and gets 27."""
     x, y, scales = resize.inputs[0], resize.outputs[0], constant_of(input_at(resize, 2))
     if x is not None and is_static(x) and scales is not None and scales.size:
         sizes = np.array(shape_of(x), np.float32)
@@ -120,14 +120,15 @@ def _round_as_runtimes_do(resize: ir.Node) -> None:
 
 
 def _check_element_count(reshape: ir.Node) -> None:
-    """ONNX's inference does not, and this is where a model with its input size baked in breaks."""
+    """ONNX's inference skips this check, yet it is where a model with a hard-coded input size breaks."""
     x, y = values_read(reshape)[0], reshape.outputs[0]
     if is_static(x) and is_static(y) and math.prod(shape_of(x)) != math.prod(shape_of(y)):
         raise _misfit(reshape, f"the target shape {y.shape} has another number of elements")
 
 
 def _argument(node: ir.Node, tensor: ir.TensorProtocol) -> onnx.TensorProto:
-    if node.op_type == "Pad" and tensor.dtype == ir.DataType.INT32:  # valid for `axes`, yet not parsed
+    # INT32 is valid for `axes`, but ONNX's inference cannot read it.
+    if node.op_type == "Pad" and tensor.dtype == ir.DataType.INT32:
         tensor = ir.Tensor(tensor.numpy().astype(np.int64))
     return ir.serde.serialize_tensor(tensor)
 

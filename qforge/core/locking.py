@@ -31,7 +31,8 @@ def locked(folder: Path, writer: str) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            path.unlink()  # while it is held; filelock does not take a file that has been removed
+            # Removed while it is still held. filelock never locks a file that has been removed.
+            path.unlink()
         lock.release()
         with suppress(OSError):
             folder.rmdir()  # only if nothing was ever written there

@@ -17,13 +17,13 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def host_memory() -> int:
     """In bytes."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):  # it says `max` if there is none
+    with suppress(OSError, ValueError):  # the file says `max` if there is no limit
         return min(installed, int(_CONTAINER_LIMIT.read_bytes()))
     return installed
 
 
 def refuse_oversized(tensors: Iterable[ir.Value]) -> None:
-    """Before they are allocated, as Linux grants too much and later kills the process without a word."""
+    """Checks before allocating, since Linux overcommits memory and later kills the process silently."""
     memory = host_memory()
     for tensor in tensors:
         if tensor.shape is not None and tensor.shape.is_static():

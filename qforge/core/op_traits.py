@@ -65,7 +65,7 @@ RANDOM = op_set("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUnifo
 # What follows for quantization
 
 BOUNDED = SATURATES | {"Softmax"}
-"""The rare large value is the signal here, so no calibration method may clip it."""
+"""The rare large values of these ops matter most, so no calibration method may clip them."""
 DISCONTINUOUS = COMPARISONS | RANKS | ROUNDS | op_set("Mod NonZero Unique QuantizeLinear")
 ABSORBS_CLAMP = LAYERS | op_set("Add Mul")
 """An NPU applies a Relu or Clip to these results before it rounds them."""

@@ -16,7 +16,7 @@ def is_float(value: ir.Value | None) -> bool:
 
 
 def is_any_float(value: ir.Value | None) -> bool:
-    """Of whatever width."""
+    """Whether it is a float of any width. `is_float` means FP32."""
     return value is not None and value.dtype is not None and value.dtype.is_floating_point()
 
 
@@ -62,7 +62,7 @@ def activations_read(node: ir.Node) -> list[str]:
 
 
 def guards_a_divisor(node: ir.Node) -> bool:
-    """Whether it adds the tiny constant that keeps a divisor from zero, and that no grid or bias holds."""
+    """Whether it adds a tiny constant to keep a divisor from zero. Quantizing would round that away."""
     constants = [data for value in node.inputs if (data := constant_of(value)) is not None and data.size]
     divides = any(use.node.op_type == "Div" and use.idx == 1 for use in node.outputs[0].uses())
     return node.op_type == "Add" and divides and any(0 < abs(data).max() < _TINY for data in constants)

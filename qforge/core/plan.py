@@ -2,9 +2,9 @@
 
 A node is evaluated like this, and a tensor or edge that the plan does not list stays FP32:
 
-1. each input is rounded to `edges[node, index]`, unless its producer wrote it on that group already;
-2. the op runs in float, with `weights[node]` in place of its own weight and bias;
-3. each output is rounded to `tensors[output]`.
+1. each input is rounded to `edges[node, index]`, unless its producer wrote it on that group already; 2. the
+op runs in float, with `weights[node]` in place of its own weight and bias; 3. each output is rounded to
+`tensors[output]`.
 
 So the tensor between a Conv and its fused Relu is simply not listed. FP16 takes the place of a grid
 in step 1 for the constants in `half_edges`, and in step 3 for the tensors in `half_tensors`.
@@ -50,7 +50,7 @@ class IntType:
 
 @dataclass(frozen=True)
 class Grid:
-    """The values that a sharing group can take: scale · (code − zero_point). `scale` is an exact FP32."""
+    """The values that a quantized tensor can take: scale · (code − zero_point). `scale` is exact in FP32."""
 
     dtype: IntType
     scale: float = 1.0
@@ -85,8 +85,8 @@ class LayerWeights:
 
     def dequantize(self) -> np.ndarray:
         along_axis = [-1 if axis == self.axis else 1 for axis in range(self.codes.ndim)]
-        steps = self.codes.astype(np.float32) - self.zero_point.reshape(along_axis).astype(np.float32)
-        return steps * self.scale.reshape(along_axis)
+        centred = self.codes.astype(np.float32) - self.zero_point.reshape(along_axis).astype(np.float32)
+        return centred * self.scale.reshape(along_axis)
 
     def bias_scale(self, input_scale: float) -> np.ndarray:
         """What one unit of each output channel's accumulator is worth."""
@@ -103,30 +103,31 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True)
 class Datapath:
-    """What the hardware can hold of scales and biases. It stays with the plan, for all that change those."""
+    """The hardware's limits on scales and biases. The plan carries them for any code that changes those."""
 
     grid_mantissa: int = FP32_MANTISSA
-    """The bits behind the leading one in an activation's scale; 0 for powers of two."""
+    """The mantissa bits, after the leading one, of an activation's scale; 0 allows only powers of two."""
     accumulator_mantissa: int = FP32_MANTISSA
     """The same for the product of a layer's input scale and weight scale."""
     per_tensor_ops: tuple[str, ...] = ()
     """The layers whose output channels must share one scale."""
     integer_bias: bool = True
-    """Whether a bias is added in the accumulator, on its grid."""
+    """Whether the bias is an integer, added in the accumulator at the accumulator's scale."""
 
     @property
     def snaps(self) -> bool:
+        """Whether the hardware has only certain scales, to which ours must be rounded."""
         return min(self.grid_mantissa, self.accumulator_mantissa) < FP32_MANTISSA
 
 
 @dataclass
 class QuantPlan:
     groups: dict[str, Grid] = field(default_factory=dict)
-    """Sharing groups, each named after its first member."""
+    """The grid of each sharing group: tensors that use one scale and zero point. Named after the first."""
     tensors: dict[str, str] = field(default_factory=dict)
-    """The group on which each model input or node output is written."""
+    """The group to whose grid each model input or node output is rounded."""
     edges: dict[Edge, str] = field(default_factory=dict)
-    """The group on which a node reads an input, be it an activation or a constant such as an addend."""
+    """The group to whose grid a node's input is rounded. It may be a constant, such as an addend."""
     weights: dict[str, LayerWeights] = field(default_factory=dict)
     """By node name. A layer that is not listed keeps its float weights."""
     half_tensors: set[str] = field(default_factory=set)

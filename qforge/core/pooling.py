@@ -42,12 +42,12 @@ class Windows:
 
     @property
     def positions(self) -> np.ndarray:
-        """Of every cell of every window, in the unpadded input."""
+        """The position of every cell of every window, in the unpadded input."""
         starts = np.arange(self.count) * self.stride - self.begin
         return starts[:, None] + np.arange(self.kernel) * self.dilation
 
     def cells(self, with_padding: bool) -> np.ndarray:
-        """How many each window has. Those that ceil_mode adds beyond the padding never count."""
+        """How many cells each window has. Those that ceil_mode adds beyond the padding never count."""
         low, high = (-self.begin, self.size + self.end) if with_padding else (0, self.size)
         return ((low <= self.positions) & (self.positions < high)).sum(axis=1)
 

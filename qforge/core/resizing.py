@@ -15,7 +15,7 @@ from qforge.core.graph import attribute, shape_of
 from qforge.core.operands import constant_at
 
 _HALF, _ONE = np.float32(0.5), np.float32(1)
-_TIE = 1e-6  # this close to halfway is halfway
+_TIE = 1e-6  # a coordinate this close to halfway counts as a tie
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
@@ -32,7 +32,7 @@ TRANSFORMATIONS = (
 class Axis:
     index: int
     size: int
-    """Of the input."""
+    """The input's size along the axis."""
     scale: np.float32
     sources: np.ndarray
     """Where each output position lies in the input."""
@@ -43,7 +43,7 @@ class Axis:
 
 
 def resized_axes(node: ir.Node) -> list[Axis]:
-    """Those along which the output is not the input."""
+    """The axes along which the output differs from the input."""
     shape = shape_of(node.inputs[0])
     axes = [axis % len(shape) for axis in attribute(node, "axes", range(len(shape)))]
     scales = constant_at(node, 2)

@@ -24,7 +24,7 @@ def reachable(starts: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]])
 
 
 def leaders(items: Iterable[_Item], links: Iterable[Sequence[_Item]]) -> dict[_Item, _Item]:
-    """For each item, the first that it is joined to by any chain of links. Cycles do no harm."""
+    """Maps each item to the first item of its connected component. Cycles do no harm."""
     neighbours = defaultdict(list)
     for link in links:
         for other in link[1:]:

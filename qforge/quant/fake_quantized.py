@@ -55,7 +55,7 @@ class FakeQuantized(Hooks):
 
 
 def through_half(tensor: Tensor) -> Tensor:
-    """As `round_to_half`. The gradient goes around the cast, in which a small one would vanish."""
+    """`round_to_half` in torch. The gradient bypasses the cast, in which a small one would underflow."""
     inside = tensor.clamp(-LARGEST_HALF, LARGEST_HALF)
     rounded = inside.detach().half().float()
     return inside + (rounded - inside.detach()) if inside.requires_grad else rounded

@@ -1,7 +1,7 @@
-"""`model_type: QuantONNX`: a Q/DQ model as a canonical float graph and the plan that gives it back.
+"""`model_type: QuantONNX`: splits a Q/DQ model into a canonical float graph and an equivalent plan.
 
-The Q/DQ pairs stay in the graph while the frontend works, so that no rule reaches across one. Scales
-and shifts are never folded into layers, since that would change weights that are rounded already.
+The Q/DQ pairs stay in the graph while the frontend works, so that no rule reaches across one. Scales and
+shifts are never folded into layers, since that would change weights that are rounded already.
 """
 
 from collections.abc import Callable
@@ -35,7 +35,7 @@ _OPERATOR_FORM = op_set("ConvInteger MatMulInteger MatMulIntegerToFloat MatMulNB
 def import_qdq(
     path: Path, settings: ModelSettings, adapt: Callable[[ir.Model], ir.Model] | None = None
 ) -> tuple[ir.Model, QuantPlan]:
-    """`adapt` is the target's: the plan must follow its changes."""
+    """`adapt` rewrites the graph for the target, and the plan is updated to match."""
     options = replace(settings.onnx_opt, disable_onnx_optimization=True, enable_onnxsim=False)
     if settings.onnx_opt.enable_onnxsim:
         events.warn("onnx_opt.enable_onnxsim is skipped for a QuantONNX model: it could change the weights.")
@@ -69,7 +69,8 @@ def _read(path: Path) -> ir.Model:
     pairs = [node for node in nodes if node.op_type in (Q, DQ)]
     if not pairs:
         raise UserError(f"{path} has no QuantizeLinear or DequantizeLinear. Set model_type to ONNX.")
-    if any(node.domain == "com.microsoft" for node in pairs):  # 4 and 16 bits, from before opset 21
+    # ONNX Runtime's own 4- and 16-bit ops, from before opset 21.
+    if any(node.domain == "com.microsoft" for node in pairs):
         upgrade_opset(model)
         for node in pairs:
             node.domain, node.version = "", None
@@ -174,7 +175,7 @@ def _grid_of_pair(dequantizer: ir.Node) -> Grid:
 def _still_valid(
     before: ir.Graph, after: ir.Graph, weights: dict[str, LayerWeights], edges: dict[Edge, Grid]
 ) -> tuple[dict[str, LayerWeights], dict[Edge, Grid]]:
-    """Without the entries of nodes that were rewritten, or moved to the CPU."""
+    """The weights and edges, without those of nodes that were rewritten or moved to the CPU."""
 
     def forms(graph: ir.Graph) -> set[tuple[str, ...]]:
         return {(name_of(n), n.op_type, *(name_of(v) for v in n.inputs if v)) for n in npu_nodes(graph)}
@@ -191,7 +192,7 @@ def _still_valid(
 def _plan(
     graph: ir.Graph, tensors: dict[str, Grid], edges: dict[Edge, Grid], weights: dict[str, LayerWeights]
 ) -> QuantPlan:
-    """Equal grids form one group, which also covers what is merely moved from it."""
+    """Equal grids form one group, which the outputs of ops that only move data join too."""
     plan = QuantPlan()
     group_names: dict[Grid, str] = {}
 

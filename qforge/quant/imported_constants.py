@@ -144,7 +144,7 @@ class ConstantImporter:
         if weight.dtype.bits > 16:
             raise UserError(f"The weights of {describe(node)} are {weight.dtype}; 16 bits is the most.")
         if weight.dtype == IntType(8, signed=False) and (weight.zero_point == 128).all():
-            # Symmetric weights in the form that suits ONNX Runtime.
+            # These are symmetric weights, stored unsigned to suit ONNX Runtime.
             codes, zero_point = (weight.codes ^ 128).view(np.int8), np.broadcast_to(0, weight.codes.shape)
             weight = replace(weight, dtype=IntType(8, signed=True), codes=codes, zero_point=zero_point)
         axis, count = int(node.op_type == "ConvTranspose"), 1 if weight.per_tensor else None
@@ -180,5 +180,5 @@ class ConstantImporter:
 
 
 def _values(value: ir.Value | None) -> np.ndarray | None:
-    """Of a constant, quantized or not."""
+    """The real values of a constant, whether it is quantized or not."""
     return found.values if (found := _stored(value)) else constant_of(value)

@@ -57,7 +57,7 @@ def save_plan(plan: QuantPlan, path: Path) -> None:
 
 def load_plan(path: Path) -> QuantPlan:
     try:
-        # Not by `safe_open`, which takes only paths that are UTF-8.
+        # `safe_open` is not used, as it takes only paths that are valid UTF-8.
         content = path.read_bytes()
         outer = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         header = json.loads(outer["__metadata__"][_HEADER_KEY])
@@ -105,7 +105,7 @@ def _checksum(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
 
 
 def _check(plan: QuantPlan) -> None:
-    """The plans of release 0.1.0 have no checksum, and anyone can write one, so every value is looked at."""
+    """Checks every value, since 0.1.0 wrote no checksum and anyone can write a valid one."""
     if missing := {*plan.tensors.values(), *plan.edges.values()} - plan.groups.keys():
         raise ValueError(f"it has no group {missing.pop()!r}")
     edges, datapath = [*plan.edges, *plan.half_edges], plan.datapath

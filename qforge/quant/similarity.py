@@ -1,4 +1,4 @@
-"""How near one tensor is to another, over as many batches as come."""
+"""How close one tensor is to another (SQNR, cosine, MSE), accumulated over any number of batches."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Similarity:
     skipped: int = 0
 
     def add(self, exact: np.ndarray, approximate: np.ndarray) -> None:
-        """An infinity or a mask in `exact` is nothing to be near. Elsewhere, NaN is the worst error."""
+        """Skips the places where `exact` is infinite or masked. Elsewhere, NaN is the largest error."""
         reference, other = exact.ravel(), approximate.ravel()
         if reference.dtype == np.float16:
             reference, other = reference.astype(np.float32), other.astype(np.float32)
@@ -43,13 +43,13 @@ class Similarity:
 
     @property
     def spread(self) -> float:
-        """The signal without its mean. A constant has nothing else, and keeps it."""
+        """The signal's energy without its mean. For a constant signal it is the whole energy."""
         varying = self.signal - self.total**2 / max(self.count, 1)
         return varying if varying > _CONSTANT * self.signal else self.signal
 
     @property
     def noise_percent(self) -> float:
-        """Against `spread`, so that an offset earns nothing."""
+        """The noise as a percentage of `spread`, so that a large offset cannot improve the score."""
         return min(100 * self.noise / (self.spread or _CONSTANT * max(self.count, 1)), 1e6)
 
     @property

@@ -1,4 +1,4 @@
-"""Fitting Hydra's launchers to trials that each fill a machine if they are let."""
+"""Sets up Hydra's launchers so that parallel trials share the cores and GPUs instead of each taking all."""
 
 import os
 import secrets
@@ -39,7 +39,7 @@ def launching(hydra: DictConfig, device: str, batch: int | None) -> Iterator[Lau
                     raise UserError("hydra.launcher.n_jobs must not be 0.")
                 workers = launcher.n_jobs if launcher.n_jobs > 0 else joblib.cpu_count() + 1 + launcher.n_jobs
                 yield _here(max(1, min(workers, batch or workers)))
-            case "LocalLauncher":  # Submitit's starts a whole batch at once
+            case "LocalLauncher":  # Submitit's local launcher starts a whole batch at once
                 workers = batch or count_cores()
                 grid = "max_batch_size" in hydra.sweeper
                 yield _here(workers, [f"hydra.sweeper.max_batch_size={workers}"] if grid else [])
@@ -82,7 +82,7 @@ def _private_ray(init: DictConfig) -> Iterator[list[str]]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray stores one in the home folder
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # otherwise Ray stores one in the home folder
         "RAY_DEDUP_LOGS": "0",  # trials' lines differ only in numbers, which Ray takes for repeats
     }
     # Not in the sweep's folder, because the path of a socket may have only about 100 bytes.

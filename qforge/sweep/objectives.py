@@ -22,7 +22,7 @@ def reported(metrics: Mapping[str, Any], objectives: Sequence[str]) -> dict[str,
 
 
 def pareto_front(scores: Mapping[int, Mapping[str, float]]) -> list[int]:
-    """The trials that no other beats, the best by the first objective first. Of equals, the earliest."""
+    """The trials that no other beats, sorted by the first objective. Of equal trials, the earliest."""
     losses = {
         number: [value if name in COSTS else -value for name, value in figures.items()]
         for number, figures in scores.items()
@@ -44,7 +44,7 @@ def describe(figures: Mapping[str, float]) -> str:
 def _figures(
     metrics: Mapping[str, Any], split: Mapping[str, Any], objectives: Sequence[str]
 ) -> dict[str, float]:
-    """`accuracy` comes back under the name of the figure that stands for it.
+    """The objectives' values. `accuracy` is returned under the name of the figure that measures it.
 
     Every kind of accuracy is maximised, so a metric that is an error comes back negated, as `minus_metric`.
     """

@@ -25,13 +25,13 @@ class Share:
     threads: int | None = None
     """None leaves the choice to torch."""
     hands_out_gpus: bool = False
-    """Ray and Slurm do that themselves."""
+    """False under Ray and Slurm, which assign GPUs themselves."""
     visible_gpus: str | None = None
-    """As the user set it. Submitit overwrites the variable on the way to a trial."""
+    """The user's CUDA_VISIBLE_DEVICES, kept here since Submitit overwrites it for each trial."""
 
     @contextmanager
     def environment(self, device: str) -> Iterator[dict[str, str]]:
-        """The variables for a trial on `device`. The GPU that they name is its alone until the block ends."""
+        """The variables for a trial on `device`. It has its GPU to itself inside the `with`."""
         variables = dict.fromkeys(_THREAD_LIMITS, str(self.threads)) if self.threads else {}
         with ExitStack() as stack:
             if self.hands_out_gpus and device != "cpu" and (gpus := self._gpus()):
@@ -49,14 +49,14 @@ class Share:
 
 
 def share_among(workers: int) -> Share:
-    """For that many trials at once on this machine. Torch crawls when its threads outnumber the cores."""
+    """The share for that many parallel trials. Torch is very slow with more threads than cores."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(asked) if asked.isdecimal() else max(1, count_cores() // workers) if workers > 1 else None
     return Share(threads, hands_out_gpus=True, visible_gpus=os.environ.get(VISIBLE_GPUS))
 
 
 def count_cores() -> int:
-    """Physical ones, within this process's affinity and its container's quota."""
+    """The physical cores, within this process's affinity and its container's quota."""
     return joblib.cpu_count(only_physical_cores=True)
 
 

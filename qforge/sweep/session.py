@@ -1,4 +1,4 @@
-"""A whole sweep: checking it, handing it to Hydra, and finding what its trials left."""
+"""Runs a whole sweep: checks it, hands it to Hydra, and collects the trials' records."""
 
 import logging
 import os
@@ -102,7 +102,7 @@ def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch
     with env_override({"MPLCONFIGDIR": os.environ.get("MPLCONFIGDIR") or str(cache_folder() / "matplotlib")}):
         import optuna
 
-    # We say ourselves what failed and what won.
+    # Silence Optuna, since qforge reports the failed and the best trials itself.
     optuna.logging.set_verbosity(logging.WARNING)
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     directions = ",".join("minimize" if name in COSTS else "maximize" for name in objectives)
@@ -116,7 +116,7 @@ def _for_optuna(composer: Composer, objectives: list[str], launch: Launch, batch
 
 
 def _is_how_optuna_ends(error: Exception, trials: Collection[Trial]) -> bool:
-    """After the last trial it raises if none succeeded, or if its grid sampler's last one failed."""
+    """Optuna raises after its last trial if none succeeded, or if a grid sampler's last one failed."""
     if isinstance(error, ValueError):
         return bool(trials) and all(trial.status for trial in trials)
     return isinstance(error, RuntimeError) and "`Study.stop`" in str(error)
@@ -124,7 +124,7 @@ def _is_how_optuna_ends(error: Exception, trials: Collection[Trial]) -> bool:
 
 @contextmanager
 def _keeping_users_files(folder: Path) -> Iterator[None]:
-    """Hydra writes its records over whatever has their names."""
+    """Protects the user's files from Hydra, which overwrites anything named like its records."""
     records = [folder / "multirun.yaml", folder / "optimization_results.yaml"]
     is_ours = records[0].is_file() and b"\ntarget_hardware:" in records[0].read_bytes()
     refuse_replacing(records, unmarked_are_ours=is_ours)
@@ -132,7 +132,7 @@ def _keeping_users_files(folder: Path) -> Iterator[None]:
         if trial.name.isdecimal():
             refuse_replacing_records(trial)
     for path in records:
-        unmark(path)  # or a kill would leave the old mark on the new text
+        unmark(path)  # otherwise a killed sweep would leave the old hash on the new text
     try:
         yield
     finally:

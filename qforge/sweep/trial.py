@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Frontend:
-    """What a sweep needs of the command line. All of it travels to other processes."""
+    """What a sweep needs from the command-line layer. All of it is pickled for other processes."""
 
     build: Callable[[BuildConfig], object]
     attempt: Callable[[Callable[[], object]], Outcome]
@@ -48,10 +48,10 @@ class Trial:
     number: int
     overrides: list[str]
     sweep: str
-    """Tells this run's trials from those that an earlier one left in the folder."""
+    """An id that separates this sweep's trials from those that an earlier one left in the folder."""
     status: int = _CRASHED
     error: str | None = "The trial has not finished."
-    """With a status of 0, why the verdict is `broken`."""
+    """Why it failed. With a status of 0, why the verdict is `broken`."""
 
     def save(self, folder: Path) -> None:
         with replacing(folder / TRIAL_FILE) as path:
@@ -76,7 +76,7 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def require_search_split(config: BuildConfig) -> None:
-    """A search that saw the reported samples would report its luck on them as a gain."""
+    """A search must not see the samples that are reported, or its luck on them would look like a gain."""
     if not config.eval.dataset and config.model.source != "demo":
         raise UserError(
             "A search needs eval.dataset: samples apart from the calibration set. They need no labels."
@@ -96,7 +96,7 @@ class TrialRunner:
     searched: list[str]
     """The objectives to return to the sweeper; none for a grid."""
     shows_console: bool
-    """Trials that run side by side write theirs to a file."""
+    """False for parallel trials, which write their console output to a file instead."""
 
     def __call__(self, composed: DictConfig) -> float | list[float] | None:
         hydra = HydraConfig.get()
@@ -126,7 +126,8 @@ class TrialRunner:
         config = self.files.finish(composed, output_dir=str(folder))
         if self.searched:
             require_search_split(config)
-        config.eval.objectives = []  # they are the sweep's, and a build would call them unused
+        # They belong to the sweep, and a single build would warn that they are unused.
+        config.eval.objectives = []
         return config
 
     def _build(self, config: BuildConfig, cwd: str) -> Outcome:
@@ -138,7 +139,7 @@ class TrialRunner:
                 outcome = Outcome(_CRASHED, str(death))
                 if self.shows_console:
                     events.warn(str(death))
-            # Only the end of a process undoes what users' code did, or frees all of a GPU.
+            # Only ending the process undoes the side effects of users' code, or frees all of a GPU's memory.
             runs_users_code = config.plugins or config.eval.metric
             if runs_users_code or config.quant.device != "cpu" or outcome.status == _CRASHED:
                 worker.stop()
@@ -156,7 +157,7 @@ def _build_here(frontend: Frontend, config: BuildConfig, log: Path | None) -> Ou
     earlier = context.exists() and context.stat().st_ino
     with ExitStack() as stack:
         if log:
-            log.unlink(missing_ok=True)  # and its mark with it
+            log.unlink(missing_ok=True)  # which also removes its old mark
             stack.callback(mark, log)
             stream = stack.enter_context(
                 log.open("w", buffering=1, encoding="utf-8", errors="backslashreplace")
@@ -164,6 +165,7 @@ def _build_here(frontend: Frontend, config: BuildConfig, log: Path | None) -> Ou
             stack.enter_context(redirect_stdout(stream))
             stack.enter_context(redirect_stderr(stream))
         outcome = frontend.attempt(partial(frontend.build, config))
-    # Only the verdict fails a build after its files have moved in. Its figures are a result like any other.
+    # A build that fails a check after publishing its files, as with a broken verdict, still has figures that
+    # count as the trial's result.
     has_published = context.exists() and context.stat().st_ino != earlier
     return outcome._replace(status=0) if outcome.status == _CHECK_FAILED and has_published else outcome

@@ -1,4 +1,4 @@
-"""The child process in which trials are built, so that no crash or leak of theirs can end a sweep.
+"""The child process in which trials are built, so that a crash or a leak cannot end the sweep.
 
 It serves one trial after another, because importing torch takes longer than a small build.
 """
@@ -41,11 +41,11 @@ class _Worker:
 
 
 _worker: _Worker | None = None
-"""One for each of a launcher's processes. Those get every trial anew, so only a global outlives it."""
+"""One for each of a launcher's processes. It is a global, as they unpickle a new runner for each trial."""
 
 
 def run(task: Callable[[], _Result], environment: Mapping[str, str], cwd: str) -> _Result:
-    """What `task` returns in the worker. Another `environment` takes another worker."""
+    """Runs `task` in the worker and returns its result. A different `environment` restarts the worker."""
     global _worker
     if _worker and (_worker.started_with != (environment, cwd) or _worker.process.poll() is not None):
         stop()
@@ -82,7 +82,8 @@ def stop() -> None:
 def serve(descriptor: int) -> None:
     """The worker's side."""
     connection, requests = Connection(descriptor), queue.SimpleQueue[bytes]()
-    os.set_inheritable(descriptor, False)  # or a trial's own child could hide the worker's death
+    # A trial's child must not hold the pipe open, which would hide the worker's death.
+    os.set_inheritable(descriptor, False)
     threading.Thread(target=_listen, args=(connection, requests), daemon=True).start()
     signal.signal(signal.SIGINT, _interrupt_once)
     try:
@@ -103,6 +104,6 @@ def _listen(connection: Connection, requests: "queue.SimpleQueue[bytes]") -> NoR
 
 
 def _interrupt_once(*_: object) -> NoReturn:
-    """Ctrl-C comes from the terminal and again from the sweep, which must not break the cleaning up."""
+    """Ctrl-C arrives from the terminal and again from the sweep. The second must not stop the clean-up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     raise KeyboardInterrupt

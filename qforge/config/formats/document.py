@@ -14,14 +14,14 @@ TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep."
 
 
 def odd_space_hint(text: str) -> str:
-    """Text copied from a web page has spaces that look like any other, but that YAML and TOML do not take."""
+    """Text copied from a web page can have Unicode spaces that look normal, but break YAML and TOML."""
     odd = re.search("[\xa0\u3000]", text)
     line = odd and text.count("\n", 0, odd.start()) + 1
     return f" Line {line} has a no-break or full-width space; type it again." if line else ""
 
 
 def located(path: Path, line: int) -> str:
-    """How a message starts. Line 0 is one that is not known."""
+    """The "file:line: " that starts a message. Line 0 means that the line is unknown."""
     return f"{path}:{line}: " if line else f"{path}: "
 
 

@@ -21,12 +21,12 @@ class Goal:
     is_default: bool = False
 
     def met_by(self, scores: Scores) -> bool:
-        """No figure counts beside a ruined part."""
+        """The goal is never met while any part of an output is ruined."""
         return all(scores[name] >= least for name, least in self.least.items()) and bool(scores["intact"])
 
     @property
     def aim(self) -> "Goal":
-        """What a draft must reach. The cheapest mix that is barely good would not be so on other samples."""
+        """The stricter goal for drafts: a mix that only just passes may fail on other samples."""
         return Goal({**self.least, "safety_db": 0} if "headroom_db" in self.least else self.least)
 
     def for_metric(self, name: str) -> "Goal":
@@ -62,7 +62,7 @@ def read_goal(settings: QuantConfig, scheme: Scheme, has_metric: bool) -> Goal:
 
 
 def affordable_budgets(goal: Goal, spent: Spending) -> dict[str, float]:
-    """If the narrowest mix has `spent` more, the default budget gives way, and the user's is an error."""
+    """If even the narrowest mix is over a budget, a default one is raised and the user's is an error."""
     for name, budget in goal.budgets.items():
         if spent[name] > budget and not goal.is_default:
             raise UserError(
