@@ -1,4 +1,4 @@
-"""The look inside a quantized model: its errors by layer, and why its verdict is not good."""
+"""Examines a quantized model: its verdict, its errors by layer, and why the verdict is not good."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Assessment:
     judges: Judges | None
     """None if there is no data."""
     network: Network
-    """The one that `plan` describes."""
+    """The network that `plan` describes."""
     plan: QuantPlan
     compiled: Compiled | None
 

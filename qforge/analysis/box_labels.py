@@ -1,4 +1,4 @@
-"""Holds a detector's answers against a dataset's labelled objects."""
+"""Scores a detector's boxes against a dataset's labelled objects."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ class BoxLabels:
 
     @classmethod
     def of(cls, task: Detection, truth: GroundTruth, float_results: Iterable[Sample]) -> "BoxLabels | None":
-        """The results are drawn on only if the shapes leave open how the model numbers its classes."""
+        """`float_results` are read only if the shapes do not show how the model numbers its classes."""
         used = {each.label for photo in truth.photos for each in photo.objects if not each.crowd}
         if not used:
             events.note("No photo of eval.dataset has a labelled object, so there is no mAP.")
@@ -109,7 +109,7 @@ class BoxScores:
         self._match(found, self.boxes.found, self.outlines.found)
 
     def measured(self) -> Iterator[tuple[str, MeanPrecision]]:
-        """With the word that its figures start with: none for boxes, "mask" or "pose"."""
+        """Each mAP that was measured, with the prefix of its figures: none for boxes, "mask" or "pose"."""
         kind = "mask" if isinstance(self._outline, Masks) else "pose"
         for name, each in (("", self.boxes), (kind, self.outlines)):
             if each.exact.photos and each.exact.by_label:

@@ -1,4 +1,4 @@
-"""All the data of a build, opened and checked before anything costs time."""
+"""All the data of a build, opened and checked before any slow work starts."""
 
 import math
 from dataclasses import dataclass
@@ -26,21 +26,21 @@ class BuildData:
     calibration: SampleSet | None
     """What scales and weights are fitted to. Only a model that is quantized already may lack it."""
     held_out: SampleSet | None
-    """What the verdict rests on: `eval.dataset`, or else calibration files that nothing is fitted to."""
+    """The samples for the verdict: `eval.dataset`, or else calibration files that nothing is fitted to."""
     search: SampleSet | None
     """The part of `eval.dataset` that a search may steer by; `held_out` is the rest."""
     steering: SampleSet | None
-    """What wider types are chosen by: `search`, or else samples from the calibration data."""
+    """The samples for choosing wider types: `search`, or else some from the calibration data."""
     feeds: Samples
     """The calibration samples, each with a streaming model's state."""
     few: list[Sample]
-    """Real feeds, for checks and for the errors by layer; empty if there is no data at all."""
+    """A few real samples, for checks and for the errors by layer; empty if there is no data at all."""
     probes: list[Sample]
     """What the precision analysis runs on."""
 
     @property
     def scored(self) -> SampleSet | None:
-        """The calibration samples serve only if there is a single one, which cannot be split."""
+        """The held-out samples, or the calibration data if that is a single sample and cannot be split."""
         return self.held_out or self.calibration
 
 
@@ -85,7 +85,7 @@ def open_data(config: DataSettings, network: Network, *, calibrates: bool) -> Bu
 def _split(
     config: DataSettings, specs: list[TensorSpec], calibration: SampleSet, evaluation: SampleSet | None
 ) -> tuple[SampleSet, SampleSet | None]:
-    """What to fit to, and what to judge by. Samples are given up only if there are no others."""
+    """The samples to fit to, and those to judge by. Calibration gives some up only if it must."""
     spare = _apart_from(calibration, open_spare(config, specs, _MOST_SPARE * calibration.members_per_sample))
     has_enough = spare is not None and len(spare.names) >= min(_FEWEST_SPARE, len(calibration.names) // 4)
     if _apart_from(calibration, evaluation) or (has_enough and not evaluation):
@@ -110,7 +110,7 @@ def _apart_from(fitted: SampleSet, samples: SampleSet | None) -> SampleSet | Non
 
 
 def _hold_out(samples: SampleSet, share: float, streaming: bool) -> tuple[SampleSet, SampleSet | None]:
-    """Those to fit and those to judge by: spread evenly, or the end of a stream."""
+    """Splits off samples to judge by: evenly spread ones, or for a streaming model the last ones."""
     total = len(samples.names)
     count = min(math.ceil(total * share), total - 1, _MOST_SPARE * samples.members_per_sample)
     if not count:

@@ -24,7 +24,7 @@ Record = dict[str, Any]
 """An annotation or a result, as a COCO file has them."""
 
 THRESHOLDS = 10
-"""The overlaps from 0.5 to 0.95."""
+"""The number of IoU thresholds, from 0.5 to 0.95."""
 ANSWER = np.dtype(
     [
         ("photo", "i4"),
@@ -40,7 +40,7 @@ WANTED = np.dtype([("photo", "i4"), ("label", "i4")])
 
 
 def evaluator(kind: Kind, labels: Iterable[int], most: int, *datasets: COCO) -> COCOeval:
-    """For objects of all sizes."""
+    """A COCO evaluator for one photo, with objects of all sizes in one class of area."""
     evaluation = COCOeval(*datasets, iouType=kind)
     settings = evaluation.params
     settings.imgIds, settings.catIds, settings.maxDets = [0], sorted(set(labels)), [most]
@@ -121,7 +121,7 @@ def true_masks(objects: Sequence[Object], geometry: Geometry, size: tuple[int, i
             yield record | mask_record(np.asarray(canvas))
             continue
         outlines = [polygon for polygon in each.polygons if len(polygon) >= 3]
-        if not outlines:  # whatever is found in its box counts neither way
+        if not outlines:  # mark it as a crowd, so that detections in its box are ignored
             record["iscrowd"], outlines = 1, [np.take(each.box, [[0, 1], [2, 1], [2, 3], [0, 3]])]
         placed = [
             (p.clip(0, geometry.size) * geometry.scale + geometry.padding).ravel().tolist() for p in outlines
@@ -138,7 +138,8 @@ def _decoded(encoded: Record) -> np.ndarray:
         if isinstance(counts := encoded["counts"], str):
             packed: Any = {"size": [height, width], "counts": counts.encode("ascii")}
             mask = run_lengths.decode(packed)
-            if mask.sum() != run_lengths.area(packed):  # it leaves the end unwritten if they are too short
+            # Lengths that are too short leave the mask's end unwritten.
+            if mask.sum() != run_lengths.area(packed):
                 raise ValueError("its lengths do not add up to its size")
             return mask
         if sum(counts) != height * width:

@@ -35,7 +35,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Draw:
-    """Some of a tensor's finite values, and the extremes of them all, which a draw would miss."""
+    """A random sample of a tensor's finite values, with the true extremes, which a sample would miss."""
 
     values: np.ndarray
     least: float
@@ -69,7 +69,7 @@ def activation_distribution(draw: Draw, grid: Grid | None) -> Distribution:
 
 
 def weight_distribution(weight: np.ndarray, layer: LayerWeights) -> Distribution:
-    """In codes, so that all channels share one range although each has its own scale."""
+    """Measured in codes, so that all channels share one range although each has its own scale."""
     where = np.unravel_index(_positions(weight.size, DRAWN_WEIGHTS), weight.shape)
     scale, zero_point = (
         np.resize(each, weight.shape[layer.axis])[where[layer.axis]]
@@ -77,11 +77,11 @@ def weight_distribution(weight: np.ndarray, layer: LayerWeights) -> Distribution
     )
     codes = weight[where].astype(np.float64) / scale + zero_point
     draw = Draw(codes, float(codes.min()), float(codes.max()))
-    return _against(draw, layer.codes[where], layer.dtype.qmin, layer.dtype.qmax, step=1)
+    return _against(draw, layer.codes[where], layer.dtype.qmin, layer.dtype.qmax, scale=1)
 
 
-def _against(draw: Draw, rounded: np.ndarray, low: float, high: float, step: float) -> Distribution:
-    margin = 0.501 * step  # a value this near to an end is only rounded
+def _against(draw: Draw, rounded: np.ndarray, low: float, high: float, scale: float) -> Distribution:
+    margin = 0.501 * scale  # a value this near to an end is only rounded
     saturated = (draw.values < low - margin) | (draw.values > high + margin)
     return Distribution(
         Histogram.of(draw.values, min(draw.least, low), max(draw.most, high)),
@@ -92,5 +92,5 @@ def _against(draw: Draw, rounded: np.ndarray, low: float, high: float, step: flo
 
 @lru_cache(maxsize=64)
 def _positions(size: int, count: int) -> np.ndarray:
-    """Random but always the same. A stride would fall in step with the channels."""
+    """Random positions from a fixed seed. A regular stride could keep hitting the same channels."""
     return np.arange(size) if size <= count else np.sort(np.random.default_rng(0).integers(size, size=count))

@@ -14,7 +14,7 @@ SCORE_EDGES = np.linspace(0.05, 1, 20)
 @dataclass
 class Gallery:
     worst: list[tuple[int, View]] = field(default_factory=list)
-    """With each one's place among the pictures, the worst first."""
+    """Each view with its picture's index, the worst first."""
     seen: int = 0
     changed: int = 0
     score_counts: np.ndarray = field(default_factory=lambda: np.zeros((2, len(SCORE_EDGES) - 1), int))

@@ -1,4 +1,4 @@
-"""The one judge: holds any plan against the float model, by what the model is for."""
+"""The judge compares any plan with the float model, by the measure that suits the model's task."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class Judge:
         self.purpose, self.samples, self._metric, self._held_out = purpose, samples, metric, held_out
         original, task = purpose.original, purpose.task
         ends = original.model.graph.outputs
-        # The rows of such an output, as of NMS, do not correspond between the two models.
+        # The rows of an output of varying shape, such as an NMS's, do not correspond between the two models.
         self._varying = [name_of(v) for v in ends if v.shape is None or v.shape.is_dynamic()]
         self._outputs = [
             n for n in dict.fromkeys([*map(name_of, ends), *original.outputs]) if n not in self._varying

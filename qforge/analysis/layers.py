@@ -1,4 +1,4 @@
-"""Each layer's output against the float model's: alone, or with all earlier errors in it."""
+"""Compares each layer's output with the float model's: its own error, or with all earlier errors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -74,7 +74,7 @@ def layer_errors(
     alone: bool,
     program: Program | None = None,
 ) -> list[LayerError]:
-    """`alone` feeds each layer the float model's tensors. With a `program`, the simulator computes."""
+    """`alone` feeds each layer the float model's tensors. A `program` is run in the simulator."""
     errors = {name_of(value): LayerError(layer, value) for layer in layers for value in layer.outputs}
     run: Callable[[Sample, Tensors], Iterator[tuple[str, np.ndarray]]]
     if program is None:

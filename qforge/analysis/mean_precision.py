@@ -41,9 +41,9 @@ class Matches:
 
     @cached_property
     def precision(self) -> np.ndarray:
-        """In %, by overlap threshold, by recall from 0 to 1, and by class."""
+        """The precision in %, by IoU threshold, by recall from 0 to 1, and by class."""
         evaluation = evaluator("bbox", self.by_label, sys.maxsize)
-        # It is given all the photos as one, with the matches already made.
+        # The evaluator gets all the photos as if they were one, with the matches already made.
         evaluation._paramsEval = evaluation.params
         evaluation.evalImgs = [
             {
@@ -77,7 +77,7 @@ class Matches:
 
 
 def _average_precision(answers: np.ndarray, counts: np.ndarray, objects: np.ndarray) -> np.ndarray:
-    """COCO's sum for one class, for many samples at once. Its own takes too long to be run 400 times."""
+    """COCO's average precision of one class, for many resamples at once. Its own code is too slow."""
     telling = (answers["hit"] | answers["ignored"]).any(1)  # precision peaks only at a hit
     given, answers, counts = counts.cumsum(1)[:, telling], answers[telling], counts[:, telling]
     recalls, total = np.linspace(0, 1, 101), np.zeros(len(counts))
@@ -92,7 +92,7 @@ def _average_precision(answers: np.ndarray, counts: np.ndarray, objects: np.ndar
 
 @dataclass
 class MeanPrecision:
-    """Of boxes, masks or keypoints."""
+    """Both models' mAP for boxes, masks or keypoints."""
 
     exact: Matches = field(default_factory=Matches)
     found: Matches = field(default_factory=Matches)

@@ -1,4 +1,4 @@
-"""The number types that each node really got, and `quant.check`, which holds them against the config."""
+"""The number types that each node really got, and `quant.check`, which compares them with the config."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

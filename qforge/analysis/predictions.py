@@ -33,7 +33,7 @@ def predictions(
     tensors: Collection[str],
     limit: int | None = None,
 ) -> Iterator[Sample]:
-    """The `tensors`, from the NPU's part or the CPU's. An empty plan gives the float model's."""
+    """Yields the `tensors` of each sample, from the NPU or the CPU tail. An empty plan means float."""
     hooks, run_tail = FakeQuantized(network, plan), _cpu_tail(network, tensors)
     to_host = map(name_of, host_inputs(network.model.graph) if run_tail else ())
     keep = [name for name in dict.fromkeys([*tensors, *to_host]) if name in network.activations]
@@ -51,7 +51,7 @@ def predictions(
 def float_predictions(
     network: Network, samples: Samples, state_pairs: Mapping[str, str], tensors: Collection[str]
 ) -> Iterator[Sample]:
-    """The float model's, which no method changes: from the cache, unless they are large or a CPU tail's."""
+    """The float model's results. They are cached between builds, unless large or from a CPU tail."""
     fresh = partial(predictions, network, QuantPlan(), samples, state_pairs, tensors)
     values = [network.activations.get(name) for name in tensors]
     if not all(values) or sum(math.prod(shape_of(v)) for v in values) * len(samples) > _CACHED_ELEMENTS:
@@ -73,7 +73,7 @@ def _rows(batch: Mapping[str, torch.Tensor]) -> Iterator[Sample]:
 
 
 def _cpu_tail(network: Network, tensors: Collection[str]) -> Callable[[Sample], Sample] | None:
-    """Gives those of `tensors` that the NPU does not: the CPU's, and any constant that is an output."""
+    """A function for the `tensors` that the NPU does not compute: the CPU tail's, and constants."""
     model = network.model
     wanted: list[ir.Value] = [v for n in model.graph if on_cpu(n) for v in n.outputs if v.name in tensors]
     constants = {name_of(v): data for v in model.graph.outputs if (data := constant_of(v)) is not None}

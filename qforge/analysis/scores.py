@@ -20,19 +20,19 @@ class Scores:
     samples: int = 0
     tally: Tally = field(default_factory=Tally)
     outlines: Tally = field(default_factory=Tally)
-    """Of a detector's masks or keypoints."""
+    """The tally of a detector's masks or keypoints."""
     boxes: BoxScores | None = None
-    """Against labelled objects."""
+    """A detector's scores against labelled objects."""
     gallery: Gallery = field(default_factory=Gallery)
     similarities: dict[str, Similarity] = field(default_factory=lambda: defaultdict(Similarity))
-    """Of the outputs of fixed shape, the tensors that the CPU reads, and the parts."""
+    """One for each output of fixed shape, each tensor that the CPU reads, and each part of an output."""
     outputs: list[str] = field(default_factory=list)
-    """Those of `similarities` that are not just parts."""
+    """The keys of `similarities` that are not just parts."""
     read_by_cpu: list[str] = field(default_factory=list)
     """Those of `outputs` that end the NPU's part, and not the model."""
     same_shape: Counter[str] = field(default_factory=Counter)
     identical: Counter[str] = field(default_factory=Counter)
-    """For each output whose shape depends on the data, the samples on which it is the float model's."""
+    """For each output whose shape depends on the data, how many samples match the float model's."""
     hits: list[tuple[bool, bool]] = field(default_factory=list)
     """For each label, whether the float model got it, and whether the quantized one did."""
     metric: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Scores:
 
     @property
     def task_speaks(self) -> bool:
-        """A detector that finds nothing on these samples cannot be judged by its boxes."""
+        """Whether the task has enough to judge by. A detector that finds no boxes does not."""
         return self.task is not None and self.tally.count >= self.task.fewest
 
     @property
@@ -50,7 +50,7 @@ class Scores:
 
     @property
     def agreement(self) -> float:
-        """Without a task, the share of the worst part's variance that is not noise."""
+        """The task's agreement, or else the share of the worst part's variance that is not noise."""
         if self.task_speaks:
             return self.tally.agreement
         return max(0.0, 100 - max((self.similarities[p.tensor].noise_percent for p in self.parts), default=0))

@@ -1,4 +1,4 @@
-"""The look inside the network that every build gets: one cheap walk, float and quantized side by side."""
+"""The errors by layer that every build reports, from one cheap pass of both models side by side."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,11 +27,11 @@ _SAMPLES_OF_A_LARGE_MODEL = 2
 class Survey:
     samples: int
     accumulated: list[LayerError]
-    """With all earlier errors in it."""
+    """Each layer's error, including that of all the layers before it."""
     own: list[LayerError]
-    """When the layer reads the float model's tensors, on the first `OWN_ERROR_SAMPLES`."""
+    """Each layer's error when it reads the float model's tensors, on the first `OWN_ERROR_SAMPLES`."""
     draws: dict[str, Draw]
-    """Of each float tensor of the float model."""
+    """A random sample of the values of each tensor of the float model."""
 
 
 class _Versions(NamedTuple):
@@ -72,7 +72,7 @@ def survey_layers(network: Network, plan: QuantPlan, samples: Sequence[Sample]) 
 def _walk(
     network: Network, hooks: FakeQuantized, layers: Sequence[Layer], sample: Sample, also_alone: bool
 ) -> Iterator[_Versions]:
-    """Both models advance a layer at a time, so only the tensors at the current cut are held."""
+    """Both models advance a layer at a time, so only the tensors that are still needed are held."""
     [exact] = network.batches([sample])
     quantized = {name: hooks.write(name, tensor) for name, tensor in exact.items()}
     yield from (_Versions(name, exact[name], quantized[name], None) for name in quantized)

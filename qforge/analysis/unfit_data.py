@@ -1,7 +1,7 @@
-"""Data that would ruin a model without any error: constant, or on another scale than that of training.
+"""Detects data that would silently ruin a model: constant, or scaled differently than in training.
 
-Pixels of 0..255 are right for some models, so the first layer is the witness: on the data that it was
-trained for, its output is of the order of 1.
+Pixels of 0..255 are right for some models, so the data alone cannot tell. The first layer's output can: on
+data like that of training, it is of the order of 1.
 """
 
 from itertools import islice
@@ -86,7 +86,7 @@ def _check_scale(config: DataSettings, network: Network, samples: SampleSet, spe
 
 @torch.no_grad()
 def _response(network: Network, name: str, values: list[np.ndarray]) -> tuple[str, float] | None:
-    """The first layer, and how much its output varies, after all that the model does to this input alone."""
+    """The first layer, and how much its output varies with this input, after any preprocessing nodes."""
     known, path = {name}, []
     for node in network.nodes:
         if all(
@@ -110,7 +110,7 @@ def _response(network: Network, name: str, values: list[np.ndarray]) -> tuple[st
 def _candidates(
     config: DataSettings, network: Network, spec: TensorSpec, pixels: np.ndarray, images: ImageDecoder
 ) -> list[str]:
-    """The likeliest comes first."""
+    """Settings of mean and std that would suit the model, the likeliest first."""
     channels = pixels.shape[-1]
     usual = {use: pair for use, pair in _USUAL.items() if len(pair[0]) in (1, channels)}
     choices = {

@@ -28,7 +28,7 @@ class UserMetric:
     def score(
         self, network: Network, plan: QuantPlan, samples: SampleSet, state_pairs: Mapping[str, str]
     ) -> dict[str, float]:
-        """An empty plan gives the float model's scores. Results are streamed: a detector's fill gigabytes."""
+        """An empty plan gives the float model's scores. Results are yielded lazily, as they can be huge."""
         outputs = [name_of(value) for value in network.model.graph.outputs]
         ours: list[Exception] = []
 
@@ -52,7 +52,7 @@ class UserMetric:
             raise UserError(f"eval.metric: {self.name} raised {described(error)}") from error
 
     def _asked_for(self, samples: SampleSet) -> dict[str, Any]:
-        """A function with a parameter of this name learns where each photo lies in the model's input."""
+        """Passes each photo's place in the input to a function that has a parameter named `geometries`."""
         with suppress(ValueError):  # some built-in functions have no signature
             if "geometries" in inspect.signature(self.function).parameters:
                 if (geometries := samples.geometries()) is None:
@@ -83,7 +83,7 @@ def load_metric(reference: str) -> UserMetric:
 
 
 def _by_file(outputs: Iterable[Sample], samples: SampleSet) -> Iterator[Result]:
-    """A batch is taken apart into its files; a file that holds a sequence is named at each step."""
+    """Splits each batch into its files. A file that holds a sequence comes once for each time step."""
     names, size = samples.names, samples.members_per_sample
     if size > 1:
         outputs = (_row(batch, row, size) for batch in outputs for row in range(size))

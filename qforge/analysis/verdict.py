@@ -42,7 +42,7 @@ class Verdict:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """The user's metric comes first, else the task; then whatever else speaks against the model."""
+        """The main finding comes first: the user's metric, or else the task's. Any others follow."""
         scores = self.scores
         own = list(_by_metric(scores))
         by_task = [] if own else [*_by_task(scores), *_by_labels(scores)]
@@ -122,7 +122,7 @@ def _by_task(scores: Scores) -> Iterator[Finding]:
 
 
 def _by_labels(scores: Scores) -> Iterator[Finding]:
-    """Changed answers fall either way by chance, so two standard errors are forgiven."""
+    """Changed answers go either way by chance, so a loss within two standard errors is not counted."""
     if scores.hits:
         exact, quantized = scores.top1
         by_chance = 200 * math.sqrt(sum(a != b for a, b in scores.hits)) / len(scores.hits)
@@ -137,11 +137,11 @@ def _by_metric(scores: Scores) -> Iterator[Finding]:
     """The first number, as a share of the float model's. An error rate is told by its name."""
     name, (exact, quantized) = next(iter(scores.metric.items()), ("", (None, None)))
     if exact is None or not math.isfinite(exact) or not (exact or is_error(name)):
-        return  # a score that the float model has none of cannot show a loss
+        return  # a float score of zero, or none, cannot show a loss
     if quantized is None or not math.isfinite(quantized):
         yield Finding(100, _METRIC_PERCENT, f"{name} is not a number, against {exact:.4g} in float")
         return
-    # An error rate near 0 doubles easily, so it is measured against a third at least.
+    # An error rate near 0 doubles easily, so its rise is divided by at least 1/3.
     unit = max(abs(exact), 1 / 3) if is_error(name) else abs(exact)
     loss = 100 * (merit(name, exact) - merit(name, quantized)) / unit
     yield Finding(loss, _METRIC_PERCENT, f"{name} is {quantized:.4g}, against {exact:.4g} in float")
@@ -150,7 +150,7 @@ def _by_metric(scores: Scores) -> Iterator[Finding]:
 
 
 def _by_parts(scores: Scores, has_metric: bool) -> Iterator[Finding]:
-    """The worst comes first. Where a task or metric speaks for a part, only its ruin counts."""
+    """The worst part comes first. One that a task or metric covers counts only if it is ruined."""
     spoken_for = set(scores.task.reads if scores.task and scores.task_speaks else ())
     found = []
     for part in scores.parts:
@@ -158,6 +158,6 @@ def _by_parts(scores: Scores, has_metric: bool) -> Iterator[Finding]:
         if not (is_covered and part.may_be_reordered):
             loss = scores.similarities[part.tensor].noise_percent
             where = repr(part.tensor) + f" in {part.output!r}" * (part.tensor != part.output)
-            text = f"{where} is {_decibels(loss / 100):.1f} dB above its noise"
+            text = f"{where} has an SQNR of {_decibels(loss / 100):.1f} dB"
             found.append(Finding(loss, _PART_BESIDE_A_TASK if is_covered else _PART, text))
     yield from sorted(found, key=lambda finding: -finding.strain)

@@ -102,5 +102,6 @@ def _parser() -> Parser:
     add("-m", "--multirun", action="store_true", help="Build every combination of comma-separated values.")
     add("-cd", "--config-dir", metavar="DIR", help="Also look here for groups, such as quant/mine.yaml.")
     add("-c", "--cfg", choices=["job"], help="Print the resolved config and stop.")
-    add("--resolve", action="store_true", help=argparse.SUPPRESS)  # Hydra's users add it; we always resolve
+    # Accepted because Hydra's users type it. We always resolve.
+    add("--resolve", action="store_true", help=argparse.SUPPRESS)
     return parser

@@ -1,4 +1,4 @@
-"""Readies the process for builds. This is for the command line: a library must leave its host as it is."""
+"""Tunes the process for builds. Only the command line does so, as a library must not change its host."""
 
 import ctypes
 import gc
@@ -20,7 +20,8 @@ def prepare_process() -> None:
         gc.freeze()
         gc.enable()
     if platform.libc_ver()[0] == "glibc":
-        # It would hand each batch's tensors back to the kernel, and fault the next batch's in page by page.
+        # By default glibc returns each batch's tensors to the kernel, and then faults the next batch's in
+        # page by page.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -11,7 +11,7 @@ from qforge.core.errors import CheckFailed, UserError, explaining_lack_of_memory
 
 DONE, OUR_BUG, BAD_INPUT, CHECK_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
-# Failures of the place that the user chose to read or write, which no change of ours could prevent.
+# Errors that come from the path the user chose, such as a full disk, and so are not our bugs.
 _BAD_PLACE = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ENOTDIR)
 
 
@@ -32,7 +32,7 @@ class Terminal(events.Sink):
 def exit_status(command: Callable[[], int | None]) -> int:
     """Runs `command` and reports its failure. Only a bug of ours gets a traceback."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a path may hold bytes that are no text
+        if isinstance(stream, io.TextIOWrapper):  # a path may hold undecodable bytes
             stream.reconfigure(errors="backslashreplace")
     try:
         with explaining_lack_of_memory():
@@ -41,7 +41,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
         print(f"check failed: {error}", file=sys.stderr)
         return CHECK_FAILED
     except BrokenPipeError:  # as in `qforge build --help | head`
-        sys.stdout = None  # or Python tries to flush it again on the way out
+        sys.stdout = None  # otherwise Python tries to flush it again on exit
         return OUR_BUG
     except Exception as error:
         if isinstance(error, UserError) or (isinstance(error, OSError) and error.errno in _BAD_PLACE):

@@ -1,4 +1,4 @@
-"""The one way from `config.input` to a model for the target, at its main shapes and at any others."""
+"""Loads `config.input` and prepares it for the target, at its main input shapes or at any others."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
     plan: QuantPlan | None = None
     """Set if the model came with its scales."""
     equalized: ir.Model | None = None
-    """What that plan describes, if a graph pass of a saved build changed the constants of `model`."""
+    """The graph that `plan` describes, if a saved build's graph passes changed the constants of `model`."""
 
 
 def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None = None) -> Loaded:
@@ -36,7 +36,8 @@ def load_input(config: BuildConfig, target: Target, shapes: InputShapes | None =
         raise UserError("No model was given: set `input` to an ONNX file.")
     path, settings = Path(config.input), ModelSettings.of(config)
     if shapes:
-        options = replace(settings.onnx_opt, save_tensors_data=False)  # that file is the main shapes'
+        # That file is written only for the main shapes.
+        options = replace(settings.onnx_opt, save_tensors_data=False)
         settings = replace(settings, input_shapes={**settings.input_shapes, **shapes}, onnx_opt=options)
     if config.model_type == ModelType.QuantONNX:
         model, plan = import_qdq(path, settings, target.adapt)
@@ -53,7 +54,7 @@ def at_shapes(
     plan: QuantPlan,
     shapes: InputShapes,
 ) -> tuple[ir.Model, QuantPlan]:
-    """Loads the model again. The frontend's names are stable, so one plan and one set of weights serve."""
+    """Loads the model at other shapes. Node names stay the same, so the plan and the weights still fit."""
     loaded = load_input(config, target, shapes)
     if loaded.plan is None:
         _require_same_layers(original.graph, loaded.model.graph)

@@ -11,7 +11,7 @@ from qforge.core.errors import UserError
 from qforge.core.files import sha256_of, write_json
 
 _HASHES = "file_hashes"
-# A copy of a folder dates each file this soon after the one before it. An edit comes later.
+# Copying a folder gives each file a time this soon after the one before it. A user's edit comes later.
 _COPY_SECONDS, _COPY_BYTES_A_SECOND = 0.2, 10**7
 
 
@@ -54,7 +54,7 @@ def altered(folder: Path, context: dict[str, Any], names: Iterable[str]) -> list
 
 
 def refuse_losing_files(folder: Path, written: Iterable[str]) -> None:
-    """A build replaces the files in `written`, and removes all those of the last build."""
+    """Refuses if replacing the files in `written`, or removing the last build's, would lose user work."""
     context = read_context(folder / CONTEXT_FILE)
     ours = (
         [name for name in (*context["files"], CONTEXT_FILE) if (folder / name).is_file()] if context else []

@@ -39,7 +39,7 @@ def staging(folder: Path, planned: Iterable[str] = ()) -> Iterator[Path]:
     with locked(folder, "build"), ExitStack() as cleanup:
         with explaining_os_errors(f"output_dir: cannot write to {folder}"):
             cleanup.callback(shutil.rmtree, stage, ignore_errors=True)
-            _move_in(folder)  # these two deal with what a killed build left
+            _move_in(folder)  # these two lines clean up after a build that was killed
             shutil.rmtree(stage, ignore_errors=True)
             for path in (folder / CHECKPOINT_FOLDER, folder / CURVES_FOLDER):
                 if path.is_file():
@@ -59,7 +59,7 @@ def staging(folder: Path, planned: Iterable[str] = ()) -> Iterator[Path]:
 
 
 def _publish(stage: Path, folder: Path) -> None:
-    """Finds what could make a move fail while the last build is still whole."""
+    """Checks first for anything that could make a move fail, while the last build is still intact."""
     written, earlier = files_in(stage), _listed_in(folder / CONTEXT_FILE, folder)
     refuse_losing_files(folder, written)  # the user may have been editing meanwhile
     for parent in {path.parent for path in (*(folder / name for name in written), *earlier)}:
@@ -89,10 +89,10 @@ def _outdated_models(stage: Path, folder: Path, earlier: set[Path]) -> Iterator[
 
 
 def _move_in(folder: Path) -> None:
-    """Can be cut short anywhere, and run again to finish.
+    """Moves a finished build's files into `folder`. If interrupted, it can be run again to finish.
 
-    Old files go before new ones come, so two builds never mix. The context goes first and comes
-    last, so a folder that has one is whole.
+    Old files go before new ones come, so two builds never mix. The old build_context.json is removed first
+    and the new one arrives last, so a folder that has one is complete.
     """
     source = folder / PUBLISHING_FOLDER
     if (source / CONTEXT_FILE).exists():

@@ -1,4 +1,4 @@
-"""What a build is going to write, as far as its config tells, so that a clash is found before the work."""
+"""The files that a build will write, as far as its config shows, so that a clash is found at the start."""
 
 from pathlib import Path
 

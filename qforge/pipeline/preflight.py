@@ -1,4 +1,4 @@
-"""All that can be found wrong with a model and its config before any data is read."""
+"""The checks of a model and its config that can be made before any data is read."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ from qforge.tasks import check_task_name
 @dataclass(frozen=True)
 class Prepared:
     config: BuildConfig
-    """With what the model, or the saved build, adds to it."""
+    """The config, completed from the model or from the saved build."""
     target: Target
     loaded: Loaded
     metric: UserMetric | None
@@ -78,7 +78,7 @@ def prepare(config: BuildConfig) -> Prepared:
 
 
 def _hardware_to_lower_for(config: BuildConfig, model: ir.Model, target: Target) -> Hardware | None:
-    """A vendor's compiler may run what our simulator lacks, so a build does without it if it can."""
+    """None if there is to be no program. A vendor's compiler may still take ops that we cannot lower."""
     quant, name = config.quant, target.scheme.name
     simulates = quant.precision_analysis and quant.precision_analysis_mode == PrecisionAnalysisMode.NPUBackend
     is_needed = wants_c(config) or simulates

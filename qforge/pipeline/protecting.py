@@ -1,4 +1,4 @@
-"""Protection's part in a build: handing the decoding to the CPU, and accounting for all that it did."""
+"""Protection in a build: moves the decoding to the CPU, and reports everything that protection did."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -26,7 +26,7 @@ from qforge.targets.target import Target
 
 
 def protected(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
-    """The graph in the form that quantizes best: a copy, if that is another. It computes the same."""
+    """An equivalent graph in the form that quantizes best. It is a copy if anything had to change."""
     settings = config.quant
     if not settings.protect or settings.activation_bits < USUAL_BITS:
         return model
@@ -40,7 +40,7 @@ def protected(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
 def _with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
     settings = config.quant
     has_float = scheme.computes_in_half or (scheme.float_ops is None and not scheme.dictates_types)
-    must_stay_whole = (  # none of these reaches a part on the CPU
+    must_stay_whole = (  # none of these works with a CPU tail
         batch_limit(config.compiler) > 1
         or wants_c(config)
         or config.output_processors
@@ -48,7 +48,7 @@ def _with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) 
     )
     if has_float or must_stay_whole or not (nodes := float_decoding(model.graph, settings.state_pairs)):
         return model
-    with events.muted():  # the preflight says what there is to say about the user's entries
+    with events.muted():  # the preflight has already warned about the user's entries
         precision = wanted_precision(model.graph, settings, scheme)
     if any(precision[node].pinned for node in nodes):
         return model
@@ -79,7 +79,7 @@ def account(
 
 
 def _by_structure(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dict[tuple[str, str], list[str]]:
-    """The nodes by the form that they got and the reason, without those that the user set."""
+    """The protected nodes, by the form that they got and the reason. Those the user set are left out."""
     needs, changes = structural_needs(graph, settings, scheme), defaultdict(list)
     precision = wanted_precision(graph, settings, scheme) if needs else {}
     for need in needs:
@@ -94,7 +94,7 @@ def _by_structure(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> dic
 
 
 def widths_are_the_users(config: BuildConfig) -> bool:
-    """Whether a broken model is what the user asked for, as for a baseline."""
+    """Whether the user chose the widths, as for a baseline. A broken verdict is then not an error."""
     settings, auto = config.quant, config.quant.auto
     types = [
         t for e in settings.layer_configs for t in (e.data_type, e.output_data_type, e.weight_data_type) if t
@@ -109,7 +109,7 @@ def widths_are_the_users(config: BuildConfig) -> bool:
 
 
 def _uniform_plan(model: ir.Model, protected: QuantPlan, settings: QuantConfig, scheme: Scheme) -> QuantPlan:
-    """It has the types that `quant.protect=false` gives. Its scales are arbitrary, as they cost no time."""
+    """A plan with the types of `quant.protect=false`. Its scales are arbitrary: latency ignores them."""
     annotation = place_types(model.graph, replace(settings, protect=False), scheme)
     plan = annotation.plan
     plan.groups = {name: replace(grid, scale=1 / grid.dtype.qmax) for name, grid in plan.groups.items()}

@@ -24,7 +24,7 @@ _QUICK_SAMPLES = 12
 def find_plan(
     prepared: Prepared, original: Network, data: BuildData, judges: Judges | None, stage: Path
 ) -> tuple[Network, Outcome]:
-    """The network is the one that the plan describes. It differs from `original` after a graph pass."""
+    """The plan, and the network that it describes, which differs from `original` after a graph pass."""
     config, loaded = prepared.config, prepared.loaded
     if loaded.plan:
         network = Network(loaded.equalized, original.device) if loaded.equalized else original
@@ -80,7 +80,8 @@ class Referee:
         quick = quick and not (state or self._needs_all)
         verdict = judge.verdict(self._network, plan, _QUICK_SAMPLES if quick else None)
         scores, original = verdict.scores, judge.purpose.original
-        # State outputs count through their effect on the others, and so do indices if there are scores.
+        # State outputs are judged only through their effect on the others. So are indices, if there are
+        # scores.
         ends = [
             value.name
             for value in original.model.graph.outputs
@@ -102,7 +103,7 @@ class Referee:
 
 
 def _usable(folder: Path) -> Path:
-    """Found out now, and not when the first cache spills."""
+    """Checks now that the folder is writable, so that it does not fail halfway through the build."""
     with explaining_os_errors(f"work_dir: cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

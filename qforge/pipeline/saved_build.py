@@ -1,4 +1,4 @@
-"""The files from which a build can start again, and care for those that a build reads."""
+"""Saves and loads the files that a build can restart from, and keeps it from overwriting its inputs."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -71,7 +71,7 @@ def with_saved_preprocessing(config: BuildConfig) -> BuildConfig:
 
 
 def _config_of(folder: Path) -> BuildConfig | None:
-    """Settings that this release does not know are left out, as the rest still hold."""
+    """The config of a saved build. Settings that this release does not know are skipped."""
     saved = read_context(folder / CONTEXT_FILE).get("config")
     conversion = Conversion()
     settings = conversion.section(saved)
@@ -79,7 +79,7 @@ def _config_of(folder: Path) -> BuildConfig | None:
 
 
 def refuse_overwriting_sources(config: BuildConfig, written: Iterable[str] = ()) -> None:
-    """A build replaces the files in `written`, and removes those of the last build in its folder."""
+    """Refuses if an input is in `written` or is a file of the last build, as those are replaced."""
     folder = Path(config.output_dir)
     earlier = read_context(folder / CONTEXT_FILE).get("files", ())
     doomed = {(folder / name).resolve() for name in (*written, *earlier)}

@@ -96,7 +96,7 @@ def check(config: BuildConfig) -> None:
 def _run_stages(
     config: BuildConfig, stage: Path, clock: Stopwatch, warnings: list[str]
 ) -> tuple[dict[str, Any], HandedOff, list[NextStep]]:
-    with clock("frontend"):  # with protection by structure
+    with clock("frontend"):  # includes protection by structure
         device, prepared = open_device(config.quant.device), prepare(config)
         config, target, original = prepared.config, prepared.target, Network(prepared.loaded.model, device)
     with clock("data"):
@@ -104,7 +104,7 @@ def _run_stages(
     with clock("verify"):
         verify(original, data.few[:_VERIFIED_SAMPLES], config.quant.memory_budget_gb)
         judges = appoint_judges(original, data, config, prepared.metric)
-    with clock("quantize"):  # with protection by measurement: the one loop, through the judges
+    with clock("quantize"):  # includes the search for wider types
         network, outcome = find_plan(prepared, original, data, judges, stage)
     with clock("export"):
         handoff = _export(prepared, network.model, outcome.plan, data.few, stage)
@@ -141,7 +141,7 @@ def _lower(prepared: Prepared, handoff: Handoff, stage: Path) -> Compiled | None
 
 
 def _protection(prepared: Prepared, network: Network, outcome: Outcome) -> dict[str, Any]:
-    """Its entry in the metrics. Scales that came with the model were not protected by us."""
+    """Protection's entry in the metrics. There is none if the model came with its own scales."""
     loaded, settings = prepared.loaded, prepared.config.quant
     if loaded.plan:
         return {}

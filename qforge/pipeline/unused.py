@@ -24,7 +24,7 @@ _FRONTEND = ("input_shapes", "output_names", "onnx_opt.*", "const_processors", "
 
 
 def warn_about_unused_settings(config: BuildConfig, earlier: BuildConfig | None = None) -> None:
-    """One warning for all. A value that `earlier`, the build being restarted, had too is in effect."""
+    """Gives one warning for all of them. A restart does not warn of values that `earlier` had too."""
     changed = [key for key in _changed_keys(config) if not earlier or _differs(key, config, earlier)]
     clauses = list(_idle_plugins(config.quant))
     for patterns, reason in _idle(config):
@@ -95,7 +95,7 @@ def _idle_plugins(quant: QuantConfig) -> Iterator[str]:
 
 
 def _changed_keys(config: BuildConfig) -> list[str]:
-    """Only a value that is no default, of ours, of `quant=solve` or of Pulsar2, shows an intent."""
+    """The keys that the user seems to have set: not at our default, `quant=solve`'s or Pulsar2's."""
     defaults = BuildConfig()
     return [
         key

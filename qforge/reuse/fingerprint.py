@@ -9,7 +9,7 @@ import numpy as np
 
 
 def fingerprint(*parts: object) -> str:
-    """An object with an `identity` attribute counts as that."""
+    """An object with an `identity` attribute is hashed by that attribute."""
     digest = hashlib.sha256()
     for piece in _pieces(parts):
         digest.update(b"%d:" % len(piece))

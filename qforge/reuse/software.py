@@ -1,4 +1,4 @@
-"""The code that a result came from: ours, our libraries' and the user's."""
+"""Hashes the code that a cached result came from: ours, our libraries' and the user's."""
 
 import importlib.metadata
 import platform
@@ -17,12 +17,12 @@ _OURS = Path(__file__).parents[1]
 
 
 def software(plugins: Iterable[str]) -> str:
-    """Plug-ins count with their whole package, and so does any module that was not installed."""
+    """Covers each plug-in's whole package, and every loaded module that is not an installed one."""
     return fingerprint(_installation(), [_package(name) for name in plugins], _contents(_loose_modules()))
 
 
 def code_of(functions: Sequence[Callable[..., object]]) -> list[object]:
-    """Stands for classes or functions that may have come through a hook."""
+    """Identifies classes or functions, which may be a plug-in's, by their names and their packages."""
     named = [getattr(function, "__qualname__", type(function).__qualname__) for function in functions]
     modules = {getattr(function, "__module__", None) or "builtins" for function in functions}
     return [named, *map(_package, sorted(modules))]
@@ -30,7 +30,7 @@ def code_of(functions: Sequence[Callable[..., object]]) -> list[object]:
 
 @cache
 def _installation() -> str:
-    """Our source itself, since a checkout changes without a new version number."""
+    """Hashes our source files, since a checkout changes without a new version number."""
     versions = [_version(library) for library in _LIBRARIES]
     return fingerprint(sys.version, platform.machine(), versions, _contents(_OURS.rglob("*.py")))
 
@@ -38,7 +38,8 @@ def _installation() -> str:
 def _version(library: str) -> str:
     try:
         return importlib.metadata.version(library)
-    except importlib.metadata.PackageNotFoundError:  # under another name, as onnxruntime-gpu is
+    # It may be installed under another name, as onnxruntime-gpu is.
+    except importlib.metadata.PackageNotFoundError:
         return getattr(sys.modules.get(library), "__version__", "")
 
 
@@ -52,13 +53,14 @@ def _package(module_name: str) -> list[str]:
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if file and Path(file).is_file():
         return _contents([Path(file)])
-    return [uuid.uuid4().hex]  # typed into a notebook: nothing shows that it is still the same
+    return [uuid.uuid4().hex]  # code typed into a notebook has no file to hash, so never reuse its results
 
 
 def _loose_modules() -> Iterable[Path]:
     installed = (str(_OURS), *(sysconfig.get_path(name) for name in ("stdlib", "scripts")))
     for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # some modules make up any attribute
+        # Some modules invent any attribute that is asked for.
+        file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and not file.startswith(installed) and "-packages" not in file:
             yield Path(file)
 
@@ -70,6 +72,6 @@ def _contents(files: Iterable[Path]) -> list[str]:
             digests.append(fingerprint(file.read_bytes()))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             continue
-        except OSError:  # loaded, yet unreadable now: nothing shows that it is still the same
+        except OSError:  # it may have changed, so never reuse its results
             digests.append(uuid.uuid4().hex)
     return digests

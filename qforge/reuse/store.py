@@ -1,4 +1,4 @@
-"""Results on disk, a file each, named after all that they were computed from.
+"""Results on disk, one file each, named by a hash of everything that they were computed from.
 
 A file is a line with the format's version, a checksum, and a safetensors body. It appears by a rename
 and never changes, so any number of builds may share a folder without a lock.
@@ -66,7 +66,7 @@ def overhearing() -> Iterator[list[tuple[str, str]]]:
 
 
 class Store:
-    """Keeps nothing."""
+    """The base class, and the store that is used when caching is off: it keeps nothing."""
 
     def key(self, *inputs: object) -> str:
         return ""
@@ -77,7 +77,7 @@ class Store:
     def save(self, key: str, entry: Entry) -> None: ...
 
     def remember(self, inputs: Sequence[object], work: Callable[[], Entry]) -> Entry:
-        """What `work` gives, and says, for these inputs."""
+        """The result of `work` for these inputs, from the store if it is there. Its messages are repeated."""
         key = self.key(*inputs)
         if entry := self.load(key):
             entry.repeat_messages()
@@ -127,16 +127,16 @@ class FolderStore(Store):
             self._folder.rmdir()
 
     def _files(self) -> list[Path]:
-        """Entries, and the halves that killed builds left. Anything else in the folder is the user's."""
+        """Entries, and partial ones that killed builds left. Anything else in the folder is the user's."""
         return [path for path in self._folder.iterdir() if _OUR_NAMES.fullmatch(path.name)]
 
     def _make_private_folder(self) -> None:
-        """Entries hold the user's images and weights."""
+        """Only the user may read it, since entries hold their images and weights."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
 
     @cached_property
     def _software(self) -> str:
-        """Not before the first key, by when the plug-ins have been imported."""
+        """Computed at the first key and no sooner, so that the plug-ins have been imported."""
         return software(self._plugins)
 
     def _path(self, key: str) -> Path:
@@ -152,7 +152,7 @@ class Cache(FolderStore):
 
     def load(self, key: str) -> Entry | None:
         with suppress(OSError):
-            os.utime(self._path(key))  # `trim` goes by this
+            os.utime(self._path(key))  # `trim` drops the entries with the oldest times
         return super().load(key)
 
     def save(self, key: str, entry: Entry) -> None:
@@ -170,7 +170,7 @@ class Cache(FolderStore):
             self._give_up(str(error.strerror))
 
     def trim(self) -> None:
-        """Drops what has been unused for longest, and hides what release 0.1.0 left open to other users."""
+        """Drops the least recently used entries, and makes private any that 0.1.0 left readable to others."""
         files = []
         with suppress(OSError):
             for path in self._files():

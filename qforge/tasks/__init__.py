@@ -1,4 +1,4 @@
-"""What a model's outputs mean, and so what it is for two models to agree. A module holds one task."""
+"""Tasks: what a model's outputs mean, and so how to measure whether two models agree. One in each module."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,7 +13,7 @@ from qforge.tasks.sequence import Sequence
 from qforge.tasks.task import Evidence, Task
 
 _BUILT_IN: list[type[Task]] = [Detection, Classification, Sequence, Embedding, Dense]
-"""The one that is hardest to mistake comes first."""
+"""Tried in this order, with the least likely to be a false match first."""
 _TASKS: dict[str, type[Task]] = {}
 _DECODERS: dict[str, Decoder] = {}
 
@@ -49,7 +49,7 @@ def check_task_name(name: str) -> None:
 
 
 def choose_task(name: str, evidence: Evidence) -> Task | None:
-    """The task that `eval.task` names, or that the model shows. None stands for plain tensors."""
+    """The task that `eval.task` names, or that the outputs suggest. None stands for plain tensors."""
     if name in _DECODERS:
         return Detection(PluggedIn.tried_on(evidence, name, _DECODERS[name]), evidence.images)
     if name == "auto":

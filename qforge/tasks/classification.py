@@ -65,7 +65,7 @@ class Classification(Task):
         ]
 
     def _rows(self, scores: np.ndarray) -> np.ndarray:
-        """A single score is that of "yes", against "no"."""
+        """A row of class scores for each sample. A single score becomes two classes, "no" and "yes"."""
         rows = scores.reshape(-1, self._width)
         if self._width > 1:
             return rows
@@ -79,7 +79,7 @@ def _holds_class_scores(name: str, rows: np.ndarray, evidence: Evidence) -> bool
         return last_op == "Sigmoid" or bool(is_named and is_probability)
     if last_op in SOFTMAXES or is_named:
         return True
-    is_wide_enough = rows.shape[1] >= 8  # fewer values show no shape, and may be a regression
+    is_wide_enough = rows.shape[1] >= 8  # with fewer values we cannot tell scores from a regression
     is_head = last_op in LAYERS | {"GlobalAveragePool", "ReduceMean"} and not evidence.is_called(
         name, "emb|feat"
     )

@@ -17,7 +17,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(logits / 2)) / 2  # which cannot overflow
+    return (1 + np.tanh(logits / 2)) / 2  # unlike exp, tanh cannot overflow
 
 
 def are_probabilities(rows: np.ndarray) -> bool:
@@ -25,7 +25,7 @@ def are_probabilities(rows: np.ndarray) -> bool:
 
 
 def are_scores(rows: np.ndarray) -> bool:
-    """Whether one entry of each row stands out upwards. An embedding spreads evenly to both sides."""
+    """Whether the rows look like class scores, with one high peak. An embedding spreads to both sides."""
     if are_probabilities(rows) or are_probabilities(np.exp(rows.clip(max=1))):
         return True
     middle = np.median(rows, -1)
@@ -35,10 +35,11 @@ def are_scores(rows: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Decider:
-    """Counting changed decisions takes hundreds of samples, as only near ties ever change.
+    """Estimates how many decisions change, from far fewer samples than counting them would need.
 
-    So each decision is also given a chance of changing: by how much the winner's odds against its best
-    rival have moved. Over many samples the two come to the same mean.
+    Only near ties ever change, so a count takes hundreds of samples. Instead, each decision gets a chance of
+    changing: how far the winner's probability against its best rival has moved. Over many samples, the mean
+    of those chances equals the share that changes.
     """
 
     takes_logarithm: bool
@@ -73,6 +74,6 @@ def _margins(rows: np.ndarray, winners: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def expected_loss(tally: Tally) -> float:
-    """The estimate, unless so many decisions did change that it is too low by two standard errors."""
+    """The estimated loss, or the counted one less two standard errors if that is higher."""
     changed = tally.count - tally.agreed
     return max(tally.loss, 100 * (changed - 2 * math.sqrt(changed)) / tally.count)

@@ -75,13 +75,14 @@ def _channels_first(maps: np.ndarray) -> np.ndarray:
 
 
 def _is_map_of(image_size: tuple[int, int] | None, maps: np.ndarray) -> bool:
-    """Whether it covers the picture in some detail, and is more than features."""
+    """Whether the output is a smooth map of the whole picture, and not just a layer's features."""
     if image_size is None or min(maps.shape[2:]) < _SMALLEST_SIDE:
         return False
     down, across = (ours / theirs for ours, theirs in zip(maps.shape[2:], image_size, strict=True))
     covers = math.isclose(down, across, rel_tol=0.1) and down >= 1 / _COARSEST
     real = np.nan_to_num(maps, posinf=0, neginf=0)
-    is_smooth = np.square(np.diff(real, axis=-1)).mean() < real.var()  # twice the variance, for noise
+    # For pure noise, the left side is twice the variance.
+    is_smooth = np.square(np.diff(real, axis=-1)).mean() < real.var()
     return covers and bool(is_smooth) and (maps.shape[1] <= 4 or _is_class_map(maps))
 
 
@@ -91,7 +92,7 @@ def _is_mask(maps: np.ndarray) -> bool:
 
 
 def _is_class_map(maps: np.ndarray) -> bool:
-    """Whether one channel clearly wins over whole regions. With 3 or 4 it could be a picture's colour."""
+    """Whether one channel clearly wins over whole regions. 3 or 4 channels may just be colours."""
     if maps.shape[1] == 1 or (maps.shape[1] <= 4 and not _are_logits_or_odds(maps)):
         return False
     classes = maps.argmax(1)

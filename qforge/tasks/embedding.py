@@ -37,7 +37,7 @@ class Embedding(Task):
         return cls(outputs, next(iter(masks), None)) if outputs else None
 
     def compare(self, exact: Sample, found: Sample) -> Tally:
-        """The worst output counts. Padding tokens do not, as nobody reads them."""
+        """Scores the worst output. Padding tokens are left out, as nobody reads them."""
         cosines = []
         for name in self._outputs:
             a, b = (_vectors(each[name]).astype(np.float64) for each in (exact, found))

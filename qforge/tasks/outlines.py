@@ -28,14 +28,14 @@ class Masks:
     """The height and width of the model's input."""
 
     def draw(self, results: Sample, image: int, boxes: Boxes) -> Iterator[np.ndarray]:
-        """One at a time, at the input's size, and cut to its box."""
+        """Yields each box's mask at the input's size, cropped to the box."""
         assert boxes.extras is not None
         maps = results[self.prototypes][image].astype(np.float32)
         maps = maps if self.channels_last else np.ascontiguousarray(np.moveaxis(maps, 0, -1))
         frame = np.tile(self.size[::-1], 2)
         zoom = np.tile(maps.shape[1::-1], 2) / frame
-        cuts = np.rint(np.nan_to_num(boxes.corners).clip(0, frame)).astype(int)
-        for cut, weights in zip(cuts, boxes.extras, strict=True):
+        crops = np.rint(np.nan_to_num(boxes.corners).clip(0, frame)).astype(int)
+        for cut, weights in zip(crops, boxes.extras, strict=True):
             mask, (left, top, right, bottom) = np.zeros(self.size, bool), cut
             if left < right and top < bottom:
                 logits = Image.fromarray(maps @ weights.astype(np.float32))
@@ -61,7 +61,7 @@ class Keypoints:
 
     @classmethod
     def among(cls, extras: np.ndarray, are_raw: bool = False) -> "Keypoints | None":
-        """From rows of extras. Once they are decoded, a visibility lies between 0 and 1."""
+        """The keypoints' form, if the rows of extras fit one. A decoded visibility lies between 0 and 1."""
         width, thirds = extras.shape[1], extras[:, 2::3]
         if width and width % 3 == 0 and (are_raw or 0 <= thirds.min() <= thirds.max() <= 1):
             return cls(width // 3, width)
@@ -69,7 +69,7 @@ class Keypoints:
 
     @property
     def spreads(self) -> np.ndarray:
-        """How far each point may stray: COCO's values for its skeleton, else the usual even ones."""
+        """Each point's tolerance: COCO's sigmas for its human skeleton, or else equal ones."""
         human = Params("keypoints").kpt_oks_sigmas
         return human if len(human) == self.count else np.full(self.count, 1 / self.count)
 
@@ -78,7 +78,7 @@ class Keypoints:
         return self._by_point(boxes)[..., :2]
 
     def similarity(self, exact: Sample, found: Sample, image: int, ours: Boxes, theirs: Boxes) -> np.ndarray:
-        """COCO's keypoint similarity of each pair. A point counts as far as the float model sees it."""
+        """COCO's keypoint similarity of each pair. Points are weighted by their float visibility."""
         distances = np.square(self.points(ours) - self.points(theirs)).sum(-1)
         room = 8 * self.spreads**2 * BODY_SHARE_OF_BOX * areas(ours.corners)[:, None]
         weights = self._by_point(ours)[..., 2:].prod(-1).clip(1e-6, 1)

@@ -1,4 +1,4 @@
-"""Takes a model's outputs apart, so that large values cannot hide what happened to small ones."""
+"""Splits a model's outputs into parts, so that large values cannot hide the errors in small ones."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Part:
 
 
 def find_parts(graph: ir.Graph, state_outputs: Collection[str]) -> list[Part]:
-    """What each Concat joins into an output, before any TopK or NMS, whose rows a tiny error reorders."""
+    """The tensors that Concats join into the outputs, taken before any TopK or NMS reorders the rows."""
     ranked = _ranked_tensors(graph)
     parts: dict[str, Part] = {}
     for output in judged_outputs(graph, state_outputs):
@@ -39,7 +39,7 @@ def find_parts(graph: ir.Graph, state_outputs: Collection[str]) -> list[Part]:
 
 
 def judged_outputs(graph: ir.Graph, state_outputs: Collection[str]) -> list[ir.Value]:
-    """A stream's state counts through its effect on the other outputs, if there are any."""
+    """The outputs without a streaming model's state, which is judged by its effect on them."""
     return [value for value in graph.outputs if value.name not in state_outputs] or list(graph.outputs)
 
 
@@ -57,7 +57,7 @@ def _computed(value: ir.Value) -> ir.Value:
 
 
 def _ranked_tensors(graph: ir.Graph) -> set[ir.Value]:
-    """Those whose shape or order depends on a choice among the data."""
+    """The tensors whose shape or order depends on the data, as after a TopK."""
     ranked: set[ir.Value] = set()
     for node in graph:
         varies = any(value.shape is None or value.shape.is_dynamic() for value in node.outputs if value.name)

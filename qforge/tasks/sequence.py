@@ -61,7 +61,7 @@ class Sequence(Task):
             changed[frame] = rivals[frame]
             if self._string(changed) != string:  # a symbol that only starts a frame later changes nothing
                 survival *= 1 - float(chances[frame])
-        # A long utterance is judged as several lines, or no model would keep any.
+        # A long string is judged per line of typical length. Otherwise no model would keep one unchanged.
         survival **= min(1, _SYMBOLS_OF_A_LINE / max(len(string), 1))
         return Tally(1, string == self._string(found.argmax(-1)), 1 - survival)
 

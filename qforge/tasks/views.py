@@ -1,4 +1,4 @@
-"""What two models made of one picture, in a form that is small enough to keep and ready to be drawn."""
+"""Both models' answers for one picture, in a form that is small enough to keep and ready to draw."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class BoxView(View):
     lost: Boxes
     new: Boxes
     scores: tuple[np.ndarray, np.ndarray]
-    """Of the faint boxes too."""
+    """The scores of all boxes, including those too faint to draw."""
 
 
 @dataclass(frozen=True)

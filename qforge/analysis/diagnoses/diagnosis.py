@@ -12,7 +12,7 @@ from qforge.config.tree import to_data
 
 LAYER_CONFIGS = "quant.layer_configs"
 _READ_AS_TEXT = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w/.]*", re.ASCII | re.IGNORECASE)
-"""What Hydra needs no quotes for. Inside a shell's own, they are hard to read."""
+"""Text that Hydra takes without quotes, which would be hard to read inside the shell's quotes."""
 
 
 @dataclass(frozen=True)

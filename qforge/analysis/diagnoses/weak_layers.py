@@ -1,4 +1,4 @@
-"""The layers whose rounding the outputs feel, and the outlier channels that are often behind it."""
+"""Finds the layers whose rounding harms the outputs, and the outlier channels that often cause it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -34,14 +34,14 @@ class Cause:
     part: str
     """`activations` or `weights`."""
     sqnr_db: float
-    """Of the worst output, when nothing else is rounded."""
+    """The worst output's SQNR when nothing else is rounded."""
 
 
 @torch.no_grad()
 def find_causes(
     network: Network, plan: QuantPlan, errors: Sequence[LayerError], samples: Sequence[Sample]
 ) -> list[Cause]:
-    """A layer's own error only makes it a suspect: it may be damped, or be a mask that saturates."""
+    """Tests each suspect alone, since a large error may die out later, or be just a saturated mask."""
     batches = list(network.batches(samples))
     exact = [network.forward(batch) for batch in batches]
 
@@ -105,7 +105,7 @@ def find_weak_layers(
 def find_outlier_channels(
     network: Network, causes: Sequence[Cause], samples: Sequence[Sample], settings: QuantConfig
 ) -> Iterator[Diagnosis]:
-    """Only where the layers on both sides can take over the channels' scales."""
+    """Reports them only where the layers on both sides can absorb a rescaling of the channels."""
     weak = {cause.node for cause in causes if cause.part == "activations"}
     axes = {
         name_of(value): region.tensors[value]

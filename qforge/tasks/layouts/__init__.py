@@ -1,6 +1,6 @@
 """The ways in which detectors lay out their boxes, told apart by their shapes and values.
 
-A module holds one family. A "place" is where a detector looks: a cell of a grid, an anchor or a query.
+A module holds one family. A "place" is where a detector looks: a cell of a feature map, an anchor or a query.
 """
 
 from qforge.tasks.layouts.heads import raw_heads
@@ -11,7 +11,7 @@ from qforge.tasks.layouts.table import one_table
 from qforge.tasks.task import Evidence
 
 _FINDERS = (listed_boxes, raw_heads, boxes_beside_scores, one_table, before_nms)
-"""The one that is hardest to mistake comes first."""
+"""Tried in this order, with the least likely to be a false match first."""
 
 
 def find_layout(evidence: Evidence) -> Layout | None:

@@ -67,7 +67,8 @@ def _form_in(rows: np.ndarray, columns: Columns, size: Size) -> BoxForm | None:
     if not (are_shares(scores) and (np.rint(whole) == whole).all()):
         return None
     form = BoxForm.of(rows[:, columns.box : columns.box + 4], size)
-    # Centres are listed only by RT-DETR. In pixels, they are a table whose second score is always 0 or 1.
+    # Only RT-DETR lists centres, and normalised ones. Centres in pixels mean a table of class scores whose
+    # second score happens to be 0 or 1.
     return form if form and (form.are_corners or (form.is_normalised and rows.shape[1] == 6)) else None
 
 

@@ -24,7 +24,7 @@ class PluggedIn(Layout):
 
     @classmethod
     def tried_on(cls, evidence: Evidence, name: str, decoder: Decoder) -> "PluggedIn":
-        """A faulty decoder is found here, before any time is spent."""
+        """Runs the decoder once, so that a faulty one is reported before any time is spent."""
         if (size := evidence.image_size) is None:
             raise UserError(f"eval.task: the decoder {name} needs a model with a picture as input.")
         outputs = tuple(map(name_of, evidence.graph.outputs))
