@@ -90,7 +90,9 @@ def _by_file(outputs: Iterable[Sample], samples: SampleSet) -> Iterator[Result]:
     elif len(names) != len(samples):
         lengths = [len(sequence) for sequence in samples.sequences()]
         if len(lengths) != len(names):
-            raise UserError("eval.metric: the dataset mixes sequences with single steps. Use only one kind.")
+            raise UserError(
+                "eval.metric: the dataset mixes sequences with single time steps. Use only one kind."
+            )
         names = [name for name, length in zip(names, lengths, strict=True) for _ in range(length)]
     return zip(names, outputs, strict=False)  # the last batch may have been filled up
 

@@ -5,7 +5,7 @@ from qforge.config.schema import BuildConfig
 from qforge.core import events
 
 INERT: dict[str, str] = {
-    "quant.ln_scale_data_type": "it is only passed on to Pulsar2, as our norms keep no scale tensor",
+    "quant.ln_scale_data_type": "it is only passed on to Pulsar2, as qforge stores no such tensor",
     "output_processors.tensor_layout": "it is only passed on to Pulsar2; dst_perm reorders an output",
     "compiler.start_tensor_names": "it belongs in an entry of compiler.sub_configs",
     "compiler.end_tensor_names": "it belongs in an entry of compiler.sub_configs",

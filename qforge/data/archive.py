@@ -64,7 +64,7 @@ def open_archive(location: str) -> "Archive":
 
 
 def open_zip(source: Path | IO[bytes]) -> zipfile.ZipFile:
-    """Only Deflate is unpacked with a bound: by BZip2 or LZMA, a small member could fill the memory."""
+    """Refuses BZip2 and LZMA, which zipfile unpacks with no bound, so a small member could fill memory."""
     file = zipfile.ZipFile(source)
     if any(
         entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in file.infolist()
@@ -93,7 +93,7 @@ class Archive(ABC):
         return text_of(content, self.path_of(name))
 
     def path_of(self, name: str) -> Path:
-        """For messages: a member of a tar or zip file is not there on disk."""
+        """A path for messages only. A member of a tar or zip file does not exist on disk."""
         return self.path / name
 
     def describe(self, name: str) -> str:
@@ -153,7 +153,8 @@ class Zip(Archive):
         with naming(str(self.path)), zipfile.ZipFile(self.path) as file:
             for name in names:
                 with self._reading(name), file.open(self._entries[name]) as member:
-                    data = member.read(self._sizes[name] + 1)  # one more reaches the end and its checksum
+                    # One more byte, so that the checksum is checked.
+                    data = member.read(self._sizes[name] + 1)
                 yield data
 
 
@@ -186,7 +187,7 @@ class Tar(Archive):
             if not self._compressed:
                 yield from (self._content(file, name) for name in names)
                 return
-            # Going back in a compressed stream starts it again, so take many members in stored order.
+            # Seeking backwards restarts decompression, so read many members at a time in their stored order.
             for window in self._windows(names):
                 held = self._held
                 if not all(name in held for name in window):
@@ -225,7 +226,7 @@ class Tar(Archive):
 
 
 class _HeaderReader:
-    """What tarfile reads the headers through. It believes any size, and would allocate a long header's."""
+    """Limits tarfile's reads of headers, since it would allocate whatever size a header claims."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -243,10 +244,10 @@ def _tar_entries(stream: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
     reader = _HeaderReader(stream)
     last = None
     for entry in tarfile.TarFile(fileobj=cast(IO[bytes], reader)):
-        if entry.size < 0 or (last and entry.offset <= last.offset):  # tarfile would go round in circles
+        if entry.size < 0 or (last and entry.offset <= last.offset):  # tarfile would loop forever
             raise ValueError("a header gives the size of a file as less than 0")
         yield (last := entry)
-    # tarfile takes a cut or damaged header for the end of the archive, without a word.
+    # tarfile silently treats a truncated or damaged header as the end of the archive.
     rest = stream.read(1 << 20)  # normally all that is left, so gzip's checksum is checked too
     if reader.last != bytes(tarfile.BLOCKSIZE) or any(rest[: tarfile.BLOCKSIZE]):
         raise UserError(f"{path} is cut short or damaged after {last.name if last else 'its start'}.")
@@ -289,7 +290,7 @@ def files_in(folder: Path) -> dict[str, Path]:
 
 
 def _files_under(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    """Follows links, from which datasets are often assembled, but not round a loop."""
+    """Follows links, from which datasets are often assembled, but stops at a cycle."""
     real = folder.resolve()
     if real in ancestors:
         return

@@ -52,7 +52,7 @@ class ArrayDecoder:
 
 
 def holds_one_array(name: str, data: bytes) -> bool:
-    """Rather than an array for each input. A damaged file is left for its decoder to name."""
+    """Whether the file holds one array, not one for each input. Its decoder reports any damage."""
     if not name.lower().endswith(".npy"):
         return not name.lower().endswith(".npz")
     try:

@@ -30,7 +30,7 @@ def open_calibration(config: DataSettings, inputs: Sequence[TensorSpec]) -> Samp
 def open_spare(config: DataSettings, inputs: Sequence[TensorSpec], most: int) -> SampleSet | None:
     """Up to `most` members of the calibration data that `open_calibration` leaves, if it leaves any."""
 
-    with events.muted():  # `open_calibration` has said all that there is to say
+    with events.muted():  # `open_calibration` has given these notes already
         sources, taken = _sources_and_choice(config, inputs)
     names = sources[0].members
     left = sorted(set(range(len(names))) - set(taken))

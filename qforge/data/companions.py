@@ -23,7 +23,7 @@ _LOSSY = (".jpg", ".jpeg", ".jfif")
 
 
 def find_companions(names: Sequence[str]) -> set[str]:
-    """`mask` may also be a class or a part of a photo's name, so one word is rarely evidence enough."""
+    """The files that are not samples. A word such as `mask` is rarely enough, as it may be a class."""
     found = _in_companion_folders(names)
     found |= _beside_their_samples([name for name in names if name not in found])
     return found if len(found) < len(names) else set()
@@ -56,7 +56,7 @@ def _in_companion_folders(names: Sequence[str]) -> set[str]:
 
 
 def _names_samples(folder: str) -> bool:
-    """As `images`, `train_images`, `img_dir` and `leftImg8bit` do, but not the class `photo`."""
+    """True for `images`, `train_images`, `img_dir` and `leftImg8bit`, but not for the class `photo`."""
     said = [word for word in words(folder) if not word.isdigit()]
     return bool(said) and (set(said) <= _SAMPLE_FOLDERS or bool({"images", "imgs", "img"}.intersection(said)))
 

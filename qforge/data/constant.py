@@ -13,7 +13,7 @@ _COPIES = 4  # fewer identical samples are no worse than one
 
 
 def refuse_constant(samples: SampleSet) -> None:
-    """A mask or a type id may be constant while another input varies. Real data is through at once."""
+    """A mask or a type id may be constant while another input varies. Real data passes quickly."""
     where = " and ".join(dict.fromkeys(str(source.archive.path) for source in samples.sources))
     blank = [colour for source in samples.sources if (colour := _only_colour(source))]
     # Beside other inputs, a plain grey image may be a mask.
@@ -36,7 +36,7 @@ def _all_equal(first: Sample, others: Iterator[Sample]) -> bool:
 
 
 def _only_colour(source: Source) -> tuple[int, ...] | None:
-    """Of the files themselves, since a letterbox would add a colour."""
+    """The one colour of all the images, if so. It reads the files, as a letterbox would add a colour."""
     if not isinstance(decoder := source.decoder, DecodedOnce):
         return None
     colours = source.each(lambda name, data: decoder.images.only_colour(data))

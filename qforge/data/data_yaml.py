@@ -24,7 +24,7 @@ class Description:
 
 
 def description_of(archive: Archive) -> Description:
-    """From the file that is the dataset, or else from one in it."""
+    """Reads the dataset if it is a YAML file itself, or else a YAML file inside it."""
     if archive.path.suffix.lower() in YAML_SUFFIXES and archive.path.is_file():
         return _description(_load(archive.path), str(archive.path))
     files = [name for name in archive.names if name.lower().endswith(YAML_SUFFIXES)]
@@ -38,7 +38,7 @@ def split_locations(path: Path, splits: Sequence[str]) -> list[Path]:
     """The folders or lists of the first of `splits` that is on this machine."""
     document, folder = _load(path), path.parent
     root = Path(os.path.expanduser(_spelling(document.get("path"))))  # noqa: PTH111 (never raises)
-    # The file has often travelled with the data, away from the path that it states.
+    # The file is often moved along with the data, so the path that it states may be out of date.
     roots = (folder / root, root, folder / root.name, folder / "datasets" / root.name, folder)
     missing = []
     for split in splits:

@@ -76,7 +76,7 @@ def coco_document(text: str, where: str) -> dict[str, Any]:
 
 
 def _coco_images(path: Path) -> list[Path]:
-    """Those that are on this machine: annotations/instances_val2017.json has them in val2017/."""
+    """The listed images that exist here. annotations/instances_val2017.json has them in val2017/."""
     document = coco_document(text_of(read_limited(path, MAX_MEMBER_BYTES, "dataset"), path), str(path))
     names = [
         str(image.get("file_name")).replace("\\", "/")

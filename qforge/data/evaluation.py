@@ -78,7 +78,7 @@ def _labelled(config: DataSettings, archive: Archive, names: list[str]) -> tuple
 
 
 def _chosen(config: DataSettings, names: list[str], listed: list[int]) -> list[int]:
-    """Among the `listed` places, if there are any."""
+    """The indices of the samples to evaluate, taken from `listed` unless that is empty."""
     limit = size_limit(config.eval.size, "eval.size")
     places = listed or list(range(len(names)))
     if limit is None or config.quant.state_pairs or not config.calibration.spread:

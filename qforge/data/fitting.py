@@ -14,17 +14,17 @@ class Geometry:
     """Where a photo lies in the model's input. Each pair is horizontal, then vertical."""
 
     size: tuple[int, int]
-    """Of the upright photo."""
+    """The size of the photo, after any EXIF rotation."""
     resized: tuple[int, int]
     padding: tuple[int, int]
-    """Before the resized photo, in the input's pixels; negative where the photo is cropped."""
+    """The padding to the left and above, in the input's pixels; negative where the photo is cropped."""
 
     @property
     def scale(self) -> tuple[float, float]:
         return self.resized[0] / self.size[0], self.resized[1] / self.size[1]
 
     def to_photo(self, points: np.ndarray) -> np.ndarray:
-        """From the input's pixels. The last axis holds x and y, once or more: a point, or a box's corners."""
+        """Maps input pixels to the photo's. The last axis holds x and y, once or more, as in a box."""
         pairs = points.shape[-1] // 2
         return (points - np.tile(self.padding, pairs)) / np.tile(self.scale, pairs)
 

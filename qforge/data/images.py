@@ -25,7 +25,7 @@ _BITS_PER_SAMPLE, _ORIENTATION = 258, 274  # TIFF's and EXIF's tags
 
 @dataclass(frozen=True)
 class ImageDecoder:
-    """Gives one image of the input's batch."""
+    """Decodes one file into one image of the input's batch."""
 
     spec: TensorSpec
     channels_last: bool
@@ -49,7 +49,7 @@ class ImageDecoder:
     def geometry(self, data: bytes) -> Geometry:
         height, width, _ = self._shape
         with _opened(data) as image:
-            if image.format == "TIFF":  # Pillow turns these itself, as it loads them
+            if image.format == "TIFF":  # Pillow rotates these itself, as it loads them
                 image.load()
             on_its_side = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
             return self.fit.geometry(
@@ -126,7 +126,7 @@ def _tiff_bits(image: Image.Image) -> int:
 
 
 def _full_scale(image: Image.Image) -> int:
-    """White, in an image of deep integers."""
+    """The value of white in an image with more than 8 bits a channel."""
     return 4095 if _tiff_bits(image) == 12 else 65535
 
 
@@ -137,7 +137,7 @@ def _in_8_bits(image: Image.Image, full_scale: int) -> Image.Image:
     values = np.asarray(image)
     low, high = values.min(), values.max()
     if image.mode == "F":
-        # A few times 1 could be either scale, or no picture at all, such as a depth in metres.
+        # A maximum a little above 1 could mean either range, or no picture at all, such as a depth in metres.
         full_scale = 255 if high > 1.001 and (high > 32 or (values == np.rint(values)).all()) else 1
     if not -0.001 <= low / full_scale <= high / full_scale <= 1.001:
         raise UserError(

@@ -32,7 +32,7 @@ class _Row:
 def read_label_table(
     content: str, where: str, members: Sequence[str], class_names: Sequence[str]
 ) -> dict[str, int]:
-    """Empty if the file is about something else, such as captions, or is a plain list."""
+    """Each member's class. Empty if the file holds something else, such as captions, or a plain list."""
     rows, heading, strays = _rows(content, Spellings(members))
     if unreadable := next((stray for stray in strays if "\ufffd" in stray), None):
         raise UserError(f"{where}, {unreadable}: this is not readable text. Save the file as UTF-8.")
@@ -111,7 +111,8 @@ def _label_column(
         number = _WHOLE_NUMBER.fullmatch(cells[0]) if len(cells) == 1 else None
         return int(number[1]) if number else known.get(tuple(words(" ".join(cells))))
 
-    for column, title in enumerate(heading, start=-len(heading)):  # from the end: an index has no title
+    # Counted from the end, since an index column may have no title.
+    for column, title in enumerate(heading, start=-len(heading)):
         if set(words(title)) & set(_HEADINGS):
             labels = [
                 label_in(row.cells[column:][:1]) if len(row.cells) >= len(heading) else None for row in rows
@@ -123,7 +124,8 @@ def _label_column(
         if firsts in (list(range(len(rows))), list(range(1, len(rows) + 1))):  # the rows are numbered
             numbers = [found[1:] for found in numbers]
     for row, found in zip(rows, numbers, strict=True):
-        if len(set(found)) > 1 and 2 * sum(len(each) > 3 for each in numbers) <= len(rows):  # else boxes
+        # If most rows have more than three numbers, they are boxes and not classes.
+        if len(set(found)) > 1 and 2 * sum(len(each) > 3 for each in numbers) <= len(rows):
             raise UserError(
                 f"{where}, line {row.number}: {row.text[:80]!r} has several numbers that could be its class. "
                 "Keep one, or add a heading that calls its column `label`."

@@ -68,7 +68,7 @@ def _label_files(archive: Archive) -> list[str]:
 
 
 def _in_order(archive: Archive, members: Sequence[str]) -> Labels | None:
-    """The rows of a stack have no names, so their labels are a plain list."""
+    """Labels as a plain list in order, for an array of stacked samples, whose rows have no names."""
     for file in archive.names:
         base, where = posixpath.basename(file).lower(), archive.describe(file)
         if base in ("labels.npy", "label.npy"):

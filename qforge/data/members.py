@@ -23,7 +23,7 @@ _SUFFIXES = {
 }
 SAMPLE_SUFFIXES = (*IMAGE_SUFFIXES, *NUMPY_SUFFIXES, *RAW_SUFFIXES)
 _UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".exr")
-_STRAY = 4  # a format is a stray if another has so many times its files
+_STRAY = 4  # a format is ignored if another has this many times more files
 
 CALIBRATION_SPLITS = ("calib", "calibration", "train", "training")
 EVALUATION_SPLITS = ("val", "valid", "validation", "dev", "eval", "test", "testing")
@@ -53,7 +53,7 @@ def _of_one_split(archive: Archive, files: list[str], splits: Sequence[str]) -> 
     folders = [posixpath.dirname(name) for name in relative_names(files)]
     found = {folder: next(filter(None, map(split_of, folder.split("/"))), None) for folder in set(folders)}
     kinds = set(found.values()) - {None}
-    # A lone train/ is one of COCO's classes.
+    # A single folder named train/ may be a class, as in COCO, and not a split.
     wanted = next((split for split in splits if split in kinds), None) if len(kinds) > 1 else None
     if wanted is None:
         return files

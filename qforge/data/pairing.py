@@ -36,7 +36,8 @@ class InputNames:
 
 def files_by_input(archive: Archive, files: list[str], sharing: Sequence[str]) -> dict[str, list[str]] | None:
     """The files that are named after each of the inputs that share them; None if they are not."""
-    if len(sharing) == 1:  # a lone name such as `x` may be a class, so only a dump of arrays counts
+    # A single name such as `x` may be a class, so only array files with exactly that name count.
+    if len(sharing) == 1:
         stem = file_stems(sharing)[sharing[0]]
         wanted = {stem + suffix for suffix in (*NUMPY_SUFFIXES, *RAW_SUFFIXES)}
         own = [name for name in files if posixpath.basename(name) in wanted]

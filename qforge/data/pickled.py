@@ -1,8 +1,9 @@
 """The NumpyObject format, a pickled dict of arrays, read without Python's unpickler.
 
-That calls whatever a file names. Even with no name allowed, a few bytes can make it allocate gigabytes
-or hash a tuple for years, and NumPy's constructors can be made to treat bytes as pointers. So the opcodes
-that `np.save` writes are followed here, into the inert stand-ins below, and the arrays are built from those.
+The unpickler calls whatever a file names. Even with no name allowed, a few bytes can make it allocate
+gigabytes or hash a tuple for years, and NumPy's constructors can be made to treat bytes as pointers. So the
+opcodes that `np.save` writes are followed here, into the inert stand-ins below, and the arrays are built from
+those.
 """
 
 import pickletools

@@ -18,7 +18,7 @@ CHANNELS = {ColorSpace.GRAY: 1, ColorSpace.RGB: 3, ColorSpace.BGR: 3, ColorSpace
 
 
 def channel_order(processor: InputProcessor) -> ColorSpace:
-    """RGB or BGR. Nothing swaps them at run time, so AutoColorSpace is whatever is fed then."""
+    """RGB or BGR. Nothing swaps them at run time, so AutoColorSpace means the order of `src_format`."""
     stated = processor.tensor_format
     order = processor.src_format if stated is ColorSpace.AutoColorSpace else stated
     return ColorSpace.BGR if order is ColorSpace.BGR else ColorSpace.RGB

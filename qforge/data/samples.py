@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Decoder(Protocol):
-    """Its errors say what is wrong with "it"; the caller names the file."""
+    """Its error messages call the file "it", and the caller adds the file's name."""
 
     def decode(self, name: str, data: bytes) -> Sample: ...
 
@@ -48,7 +48,7 @@ class Source:
 
     @property
     def digests(self) -> list[str]:
-        """Known once every member has been read."""
+        """Each member's hash. They are known only once every member has been read."""
         return [self._digests[name] for name in self.members]
 
     def at(self, places: Sequence[int]) -> "Source":
@@ -75,7 +75,7 @@ class _Holds(Enum):
 class _Extent:
     holds: _Holds
     count: int = 1
-    """The rows of the batch, or the steps of the sequence."""
+    """The rows of the batch, or the time steps of the sequence."""
 
     def __str__(self) -> str:
         return self.holds.value + ("" if self.holds is _Holds.SAMPLE else f" of {self.count}")
@@ -159,7 +159,7 @@ class SampleSet:
         return chain.from_iterable(map(self._steps, self._members(), self._extents))
 
     def sequences(self) -> Iterator[list[Sample]]:
-        """The runs of steps over which a streaming model carries its state."""
+        """The runs of time steps over which a streaming model carries its state."""
         if self.members_per_sample > 1:
             yield list(self)
             return
@@ -169,7 +169,7 @@ class SampleSet:
             yield from steps if holds is _Holds.SEQUENCE else [list(chain.from_iterable(steps))]
 
     def subset(self, places: Sequence[int]) -> "SampleSet":
-        """Of the members at these places."""
+        """The samples of the members at these indices."""
         part = copy.copy(self)
         part._keep(places)
         part._drop_partial_batch()

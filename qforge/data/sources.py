@@ -42,7 +42,7 @@ class Found:
 
 
 def stated_format(entry: InputQuantConfig | None) -> DataFormat | None:
-    """Image is the default, so it is no sign of what the user meant."""
+    """The format that the user chose. Image is the default, so it does not count as a choice."""
     return None if entry is None or entry.calibration_format is DataFormat.Image else entry.calibration_format
 
 

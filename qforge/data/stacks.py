@@ -15,7 +15,7 @@ from qforge.data.samples import Source
 
 
 def unstacked(source: Source, inputs: Sequence[TensorSpec]) -> Source:
-    """The first file decides, so that a dataset of a file a sample need not be read in full."""
+    """Only the first file is looked at, so that a dataset of one file per sample is not read in full."""
     first = next(source.at([0]).each(source.decoder.check))
     if all(spec.shape == first[spec.name] for spec in inputs) or (_rows(first, inputs) or 0) < 2:
         return source

@@ -27,7 +27,7 @@ def spread(groups: Sequence[Hashable], count: int) -> list[int]:
 
 
 def _evenly(total: int, count: int) -> list[int]:
-    """One from each of `count` equal stretches. A fixed stride could fall in step with data that cycles."""
+    """One index from each of `count` equal intervals. A fixed stride could align with periodic data."""
     starts = [step * total // count for step in range(count)]
     return [
         start + int(step * _GOLDEN_SECTION % 1 * (end - start))
@@ -36,7 +36,7 @@ def _evenly(total: int, count: int) -> list[int]:
 
 
 def draw(names: Sequence[str], limit: int | None, seed: int, *, streaming: bool) -> list[int]:
-    """The places of `limit` names. A larger draw starts with the smaller; a stream's is one stretch."""
+    """`limit` random indices. A larger draw extends a smaller one; for streaming they are consecutive."""
     count = min(limit or len(names), len(names))
     order = sorted(range(len(names)), key=lambda place: _lot(f"{seed}/{names[place]}"))
     if not streaming:
@@ -46,7 +46,7 @@ def draw(names: Sequence[str], limit: int | None, seed: int, *, streaming: bool)
 
 
 def split_for_search(samples: SampleSet, share: float, *, streaming: bool) -> tuple[SampleSet, SampleSet]:
-    """The samples to report on, and those to steer by: `share` of each class, or the end of a stream."""
+    """The samples to report on, and those to search on: `share` of each class, or if streaming the end."""
     names, total = samples.names, len(samples.names)
     count = round(total * share)
     if not 0 < count < total:

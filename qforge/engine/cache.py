@@ -28,7 +28,7 @@ class Storage:
         self._spill_folder = spill_folder
         self._room = {_CPU: host_bytes}
         if device.type == "cuda":
-            torch.cuda.empty_cache()  # or what calibration has freed would count as taken
+            torch.cuda.empty_cache()  # otherwise the memory that calibration freed would count as taken
             self._room = {device: int(torch.cuda.mem_get_info(device)[0] * _DEVICE_SHARE), _CPU: host_bytes}
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
@@ -75,12 +75,12 @@ class Storage:
 
 
 class Encoding:
-    """Stores values that lie on a grid as integers: a quarter or half of the room, and nothing lost."""
+    """Stores values that lie on a grid as their codes: exact, in a quarter or half of the memory."""
 
-    def __init__(self, scale: float, lowest_step: int, bits: int) -> None:
+    def __init__(self, scale: float, lowest_code: int, bits: int) -> None:
         self.dtype = torch.int8 if bits <= 8 else torch.int16
         self._scale = scale
-        self._offset = lowest_step - torch.iinfo(self.dtype).min
+        self._offset = lowest_code - torch.iinfo(self.dtype).min
 
     def encode(self, values: Tensor) -> Tensor:
         if passes.suits(values):
@@ -121,7 +121,7 @@ class Cache:
 
 
 class _DiskRows:
-    """Rows in a nameless file. Read, not mapped: mapped pages would count as the process's memory."""
+    """Rows in a temporary file. It is read, not mapped, as mapped pages count as the process's memory."""
 
     device = _CPU
 

@@ -33,7 +33,8 @@ def load_model(path: Path, settings: ModelSettings, *, fenced: bool = False) -> 
 
     model = flatten(model)
     bodies = _trace_in_order(as_configured(model, settings))
-    fix_input_shapes(model.graph, settings.input_shapes)  # later, it would drop the shapes that are set here
+    # Done now, since later it would drop the shapes that are set below.
+    fix_input_shapes(model.graph, settings.input_shapes)
     for node in model.graph:
         if node.name in bodies:
             _take_shapes(node, bodies[node.name])
@@ -50,7 +51,7 @@ def _is_custom(node: ir.Node) -> bool:
 
 
 def _trace_in_order(model: ir.Model) -> dict[str, ir.Model]:
-    """Each op's trace gives the shapes from which those of the next one's inputs follow."""
+    """Traces one op at a time, since its output shapes decide the input shapes of the next."""
     for node in filter(_is_custom, model.graph):
         for value in node.outputs:
             value.shape = None

@@ -60,6 +60,7 @@ def tf32(allowed: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(older_matmul)
         backends.cudnn.allow_tf32 = older_cudnn
         for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = "none"  # it follows torch's global switch again, if that is what it did
+            # If it followed torch's global switch before, this makes it do so again.
+            switch.fp32_precision = "none"
             if switch.fp32_precision != precision:
                 switch.fp32_precision = precision

@@ -18,7 +18,7 @@ STRETCH, OVERSHOOT = 1.2, 0.1
 
 
 def round_to_grid(x: Tensor, scale: float, lowest: float, highest: float) -> Tensor:
-    """Q then DQ, with `lowest` and `highest` in steps from zero."""
+    """Quantizes and dequantizes. `lowest` and `highest` are centred codes (code − zero point)."""
     if passes.suits(x):
         return passes.mapped(_round, x, torch.float32, scale, lowest, highest)
     # CUDA turns division by a Python number into a product, which rounds ties differently.
@@ -27,7 +27,7 @@ def round_to_grid(x: Tensor, scale: float, lowest: float, highest: float) -> Ten
 
 
 class Arithmetic:
-    """`scale`, `lowest`, `highest`, `beta` and `strength` are tensors, so that no step waits for the host."""
+    """`scale`, `lowest`, `highest`, `beta` and `strength` are tensors, to avoid any sync with the host."""
 
     def quantize(self, x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
         if x.is_cpu:
@@ -66,7 +66,7 @@ class Arithmetic:
             _soft_round_backward(passes.parts_of(soft), *tensors, beta.item(), strength.item())
             return result
         centred = soft.mul(2).sub_(1)
-        pull = centred.abs().clamp_(min=0.02).log_().mul_(beta - 2).exp_().mul_(centred)  # no denormals
+        pull = centred.abs().clamp_(min=0.02).log_().mul_(beta - 2).exp_().mul_(centred)  # avoids denormals
         slope = centred.square_().mul_(-0.25 / STRETCH).add_(STRETCH / 4)
         return torch.ops.aten.hardtanh_backward(
             pull.mul_(-2 * beta * strength).add_(grad).mul_(slope), soft, 0, 1

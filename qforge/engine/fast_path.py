@@ -1,4 +1,7 @@
-"""On a GPU a reconstruction step is bound by kernel launches. Fuse the quantizers, then replay it whole."""
+"""The CUDA fast path: fused quantizers, and a whole training iteration replayed as one CUDA graph.
+
+Without it, an iteration spends most of its time launching kernels.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,16 +18,16 @@ from qforge.engine.fake_quant import Arithmetic
 
 Step = Callable[[], None]
 
-_CHECKED_STEPS = 3
+_CHECKED_ITERATIONS = 3
 _TOLERANCE = 0.01  # far above what reordered sums do, far below a wrong kernel or a stale buffer
 
 
 class Replayable(Protocol):
-    """A training step with static shapes, whose state can be reset in place."""
+    """Training whose iterations have static shapes, and whose state can be reset in place."""
 
     def use(self, arithmetic: Arithmetic) -> None: ...
 
-    def load(self, step: int) -> None: ...
+    def load(self, iteration: int) -> None: ...
 
     def step(self) -> None: ...
 
@@ -40,7 +43,7 @@ def fused_arithmetic() -> Arithmetic:
 
 
 def capture(step: Step) -> Step:
-    """Records one step as a CUDA graph. It runs twice first, to compile kernels and size buffers."""
+    """Records one iteration as a CUDA graph. It runs twice first, to compile kernels and size buffers."""
     device = torch.cuda.current_device()
     main, side, graph = torch.cuda.current_stream(), _side_stream(device), torch.cuda.CUDAGraph()
     generator = torch.cuda.default_generators[device]
@@ -54,15 +57,16 @@ def capture(step: Step) -> Step:
             with torch.cuda.graph(graph, stream=side):
                 step()
     except Exception:
-        generator.graphsafe_set_state(unused_state)  # older torch leaves it refusing all eager draws
+        # Older torch leaves the generator unusable after a failed capture.
+        generator.graphsafe_set_state(unused_state)
         raise
     finally:
         main.wait_stream(side)
     return graph.replay
 
 
-def accelerated(training: Replayable, steps: int, record: Callable[[Step], Step] = capture) -> Step:
-    """The fastest step that passes the self-check, with a warning for each one passed over.
+def accelerated(training: Replayable, iterations: int, record: Callable[[Step], Step] = capture) -> Step:
+    """The fastest way to run an iteration that passes the self-check. Each that fails gives a warning.
 
     The training is left at its start and the random state as it was, whichever is chosen.
     """
@@ -71,7 +75,7 @@ def accelerated(training: Replayable, steps: int, record: Callable[[Step], Step]
         (Arithmetic, "The CUDA fast path is off for a block, which trains eagerly"),
     ):
         try:
-            return _checked(training, steps, make_arithmetic(), record)
+            return _checked(training, iterations, make_arithmetic(), record)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # Triton's compiler and CUDA's capture each have error types of their own
@@ -83,18 +87,19 @@ def accelerated(training: Replayable, steps: int, record: Callable[[Step], Step]
 
 
 def _checked(
-    training: Replayable, steps: int, arithmetic: Arithmetic, record: Callable[[Step], Step]
+    training: Replayable, iterations: int, arithmetic: Arithmetic, record: Callable[[Step], Step]
 ) -> Step:
-    """Holds each kernel against plain torch, then the recording against eager steps with those kernels.
+    """Compares each kernel with plain torch, and then the recording with eager runs of those kernels.
 
-    Both sides always get the very same inputs. Left to run apart they soon differ by percents, however
-    right both are: a last bit flips one code, which flips many in the next layer.
+    Both sides always get the very same inputs. If they ran independently they would soon differ by several
+    percent even when both are right: a last bit flips one code, which flips many in the next layer.
     """
 
     def trial(step: Step) -> list[Tensor]:
         results = []
         with borrowed_randomness():
-            for number in range(steps)[-_CHECKED_STEPS:]:  # late, where the regulariser is at work
+            # The last iterations, in which the regulariser is active.
+            for number in range(iterations)[-_CHECKED_ITERATIONS:]:
                 training.rewind(number)
                 training.load(number)
                 step()
@@ -114,7 +119,7 @@ def _checked(
 
 
 class _Comparison:
-    """Relative errors, each over all results of its kind, since one alone may be next to zero."""
+    """Relative errors, each summed over all results of its kind, as a single result may be near zero."""
 
     def __init__(self) -> None:
         self._squares: dict[tuple[str, int], Tensor] = {}

@@ -31,9 +31,9 @@ def _this_block(count):
 def _quantize(x_ptr, scale_ptr, lowest_ptr, highest_ptr, y_ptr, count):
     at, valid = _this_block(count)
     scale = tl.load(scale_ptr)
-    steps = tl.div_rn(tl.load(x_ptr + at, valid, 0.0), scale)  # Triton's `/` is approximate
-    steps = tl.clamp(steps, tl.load(lowest_ptr), tl.load(highest_ptr), tl.PropagateNan.ALL)
-    tl.store(y_ptr + at, (steps + _NO_FRACTION - _NO_FRACTION) * scale, valid)
+    centred = tl.div_rn(tl.load(x_ptr + at, valid, 0.0), scale)  # Triton's `/` is approximate
+    centred = tl.clamp(centred, tl.load(lowest_ptr), tl.load(highest_ptr), tl.PropagateNan.ALL)
+    tl.store(y_ptr + at, (centred + _NO_FRACTION - _NO_FRACTION) * scale, valid)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -1,4 +1,4 @@
-"""All that decides which numbers a network computes, for keys of the cache and of checkpoints."""
+"""Everything that affects the numbers a network computes, for use in cache and checkpoint keys."""
 
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,7 @@ _models = WeakKeyDictionary[Network, str]()  # a network's model never changes
 
 
 class NetworkIdentity:
-    """Costs nothing until a store asks for it."""
+    """The hash is computed only when a store asks for it."""
 
     def __init__(self, network: Network) -> None:
         self._network = network

@@ -1,4 +1,4 @@
-"""Runs any stretch of the canonical graph on a batch of samples.
+"""Runs any part of the canonical graph on a batch of samples.
 
 Every activation carries a leading sample axis in front of its ONNX shape, and kernels are mapped
 over it with `torch.vmap`. So a model with batch 1 baked into its Reshapes is batched all the same.
@@ -71,7 +71,7 @@ FLOAT = Hooks()
 
 
 def in_conv_order(weight: Tensor) -> Tensor:
-    """Activations are channels-last; a weight that is not gets converted on every call."""
+    """Makes a weight channels-last like the activations, or torch would convert it on every call."""
     return weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
 
 
@@ -88,7 +88,7 @@ def _runnable(graph: ir.Graph) -> list[ir.Node]:
 
 
 def _broadcasts_over_samples(node: ir.Node) -> bool:
-    """Whether its kernel gives for a batch what `vmap` would, which takes longer than most such kernels."""
+    """Whether its kernel can take a whole batch directly. `vmap` costs more than most such kernels."""
     if node.op_type not in ELEMENTWISE or node.domain not in ("", FUSED_DOMAIN):
         return False
     rank = len(shape_of(node.outputs[0]))
@@ -119,7 +119,7 @@ class Network:
         self._not_mappable: set[ir.Node] = set()
 
     def batch_size_for(self, tensors: Iterable[str]) -> int:
-        """Larger for a stretch of small tensors, where a small batch would spend its time reading weights."""
+        """Small tensors get a larger batch, since a small one would spend its time reading weights."""
         if self._ran_out_of_memory:
             return self.batch_size
         return min(
@@ -244,7 +244,7 @@ class Network:
                 return torch.vmap(kernel, tuple(0 if has else None for has in batched))(*arguments)
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError:  # a real fault shows again below
+            except RuntimeError:  # a real fault is raised again below
                 self._not_mappable.add(node)
         results = [
             kernel(*(x[n] if has and x is not None else x for x, has in zip(arguments, batched, strict=True)))

@@ -1,4 +1,4 @@
-"""Models with state: each step's state outputs are the next step's state inputs."""
+"""Streaming models: the state outputs of one time step are the state inputs of the next."""
 
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
@@ -22,7 +22,7 @@ def roll(
     hooks: Hooks = FLOAT,
     keep: Collection[str] = (),
 ) -> Iterator[tuple[Sample, Sample]]:
-    """For each step, the state that it was fed and its outputs with `keep`. Sequences start from zeros."""
+    """For each time step, the state that it was fed and its outputs with `keep`. States start at zero."""
     specs = [spec for spec in input_specs(network.model) if spec.name in state_pairs.values()]
     zeros = {spec.name: np.zeros(spec.shape, spec.dtype) for spec in specs}
     remaining, keep = iter(samples.sequences()), dict.fromkeys([*network.outputs, *keep])
@@ -48,7 +48,7 @@ class WithState:
     def __init__(self, network: Network, samples: SampleSet, state_pairs: Mapping[str, str]) -> None:
         self._samples = samples
         self._states: list[Sample] = []
-        with events.progress("Rolling the state", len(samples)) as advance:
+        with events.progress("Computing the states", len(samples)) as advance:
             for state, _ in roll(network, samples, state_pairs):
                 self._states.append(state)
                 advance(1)

@@ -1,4 +1,4 @@
-"""Holds the torch network against ONNX Runtime, node by node, before anything is built on it."""
+"""Compares the torch network with ONNX Runtime, node by node, before anything is built on it."""
 
 import math
 
@@ -18,7 +18,7 @@ _TIED_SHARE = 0.01  # ArgMax and TopK may break ties another way
 
 
 def verify(network: Network, samples: list[Sample], memory_budget_gb: float = math.inf) -> None:
-    """Runs the samples as one batch here and one by one there, so it also shows that batching is sound.
+    """Runs the samples as one batch in torch and one by one in ONNX Runtime, which also tests batching.
 
     All their tensors are held at once. A network that runs one sample at a time gets only those that fit.
     """
@@ -44,7 +44,7 @@ def _compare(network: Network, samples: list[Sample]) -> None:
 
 
 class _Compare(Hooks):
-    """Goes on from ONNX Runtime's value of each tensor, so that the first culprit is the one named."""
+    """Continues from ONNX Runtime's value of each tensor, so that only a faulty node differs."""
 
     def __init__(self, network: Network, expected: list[Sample]) -> None:
         self._network = network

@@ -24,7 +24,7 @@ class Precision(NamedTuple):
 
 
 def layer_configs(model: ir.Model, plan: QuantPlan) -> list[LayerConfig]:
-    """Entries for every node that is not U8 with S8 weights. Four-bit types cannot be said, and are left out.
+    """Entries for every node that is not U8 with S8 weights. Four-bit types have no name, and are left out.
 
     Pulsar2 stops at a layer name that it does not find, and names fused nodes itself. So an op type
     is selected whole where it can be, and otherwise a fused node is selected by its tensors.
@@ -61,13 +61,13 @@ def precision_of(node: ir.Node, plan: QuantPlan) -> Precision:
     grids = (plan.edge_grid(Edge(name_of(node), index)) for index in inputs)
     reads = _type_of(next(filter(None, grids), None))
     if reads == DataType.FP32 and node.op_type in SHARES_GRID - {"Concat"}:
-        return Precision()  # it follows its readers into the island, and may not be asked for FP32
+        return Precision()  # It takes float from its readers, and Pulsar2 does not allow asking it for FP32.
 
     reader = sole_reader(node.outputs[0])
     output = (reader if reader is not None and _is_fused_clamp(reader, plan) else node).outputs[0]
     writes = _type_of(plan.tensor_grid(name_of(output))) if is_float(output) else None
     if not has_weights(node):
-        # An output follows its readers, but Axera's recipes spell it out all through a signed region.
+        # An output takes its readers' type anyway, but Axera's recipes state it throughout a signed region.
         return Precision(reads, writes if writes in ("S8", "S16") else None)
 
     layer = plan.weights.get(name_of(node))

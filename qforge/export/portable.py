@@ -19,7 +19,7 @@ _FOUR_BITS = (_Type.UINT4, _Type.INT4)
 
 
 def portable(qdq: ir.Model, plan: QuantPlan) -> ir.Model:
-    """A new model that computes exactly what `qdq` does, which `to_qdq` made of `plan`."""
+    """A new model that computes exactly what `qdq` does. `qdq` is the result of `to_qdq` for `plan`."""
     model = qdq.clone()
     edit = Editor(model)
     for node in list(model.graph):
@@ -62,14 +62,14 @@ def _needs_fence(node: ir.Node, index: int, plan: QuantPlan) -> bool:
     if (codes := _code_type(node, index)) is None:
         return False
     if node.op_type == "Transpose" and not made_by(node.predecessors()[0].inputs[0], Q):
-        return False  # it turns weights, which their layer sees to
+        return False  # it transposes weights, which are handled at their layer
     layer = plan.weights.get(name_of(node))
     if layer is not None and index > 0:  # MatMulNBits would round the other operand to 8 bits
         return node.op_type == "MatMul" and not codes == _code_type(node, 0) == _Type.UINT8
     if node.op_type in {"Gemm", *PRODUCTS} and index == 0:
         has_float_weights = layer is None and _code_type(node, 1) is None
         if has_float_weights or (layer is not None and not layer.integer_bias and layer.bias.any()):
-            return True  # it would round the float weights or bias itself
+            return True  # ONNX Runtime would round the float weights or bias itself
     return (
         codes in (_Type.INT8, *_FOUR_BITS)
         or node.op_type == "Softmax"  # the fused op is off by one code for a tenth of its results

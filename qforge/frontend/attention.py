@@ -64,7 +64,7 @@ def is_mask_of(value: ir.Value | None, node: ir.Node) -> bool:
 
 
 def make_masks_finite(model: ir.Model) -> None:
-    """A row with every position masked then attends evenly or as if unmasked, instead of giving NaN."""
+    """Replaces infinite masks. A fully masked row then attends evenly or as if unmasked, and gives no NaN."""
     apply_rules(model, [remove_nan_guard, limit_mask_sentinel])
 
 
@@ -86,7 +86,7 @@ def remove_nan_guard(node: ir.Node, edit: Editor) -> Replacement:
 
 @rule(*_MASK_PATH)
 def limit_mask_sentinel(node: ir.Node, edit: Editor) -> Replacement:
-    """A copy of the constant, since the same lowest float may also be, say, a Clip's bound."""
+    """Limits a copy of the constant, since the same lowest float may also serve as a Clip's bound."""
     inputs = list(node.inputs)
     for index, value in enumerate(node.inputs):
         data = constant_of(value)
@@ -99,7 +99,8 @@ def _is_sentinel(value: ir.Value | None, reader: ir.Node) -> bool:
     data = constant_of(value)
     if data is None or data.dtype.kind != "f" or data.size == 0:
         return False
-    if reader.op_type == "Mul":  # of a mask of 0 and 1, and not a scale on the logits themselves
+    # It must multiply a mask of 0 and 1, and not be a scale on the logits themselves.
+    if reader.op_type == "Mul":
         return bool(np.abs(data).max() >= MASK_MAGNITUDE) and _makes_a_bias(reader)
     if reader.op_type == "Div":
         return False

@@ -1,4 +1,4 @@
-"""A custom op's call, replaced by the standard ops that it stands for, and put back for a vendor's file.
+"""Replaces a custom op's call by the standard ops that it stands for, and puts it back for a vendor's file.
 
 A call that must come back is fenced by a Cast on each input and output. No equaliser or grid reaches
 through one, so the ops between the fences compute the same function to the end of the build.

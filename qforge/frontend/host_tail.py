@@ -1,4 +1,4 @@
-"""Handing the host what an NPU cannot schedule: control flow, and shapes that depend on data."""
+"""Moves to the CPU what an NPU cannot schedule: control flow, and shapes that depend on the data."""
 
 import onnx_ir as ir
 
@@ -18,7 +18,7 @@ def split_off_host_tail(graph: ir.Graph) -> None:
     tail = [node for node in graph if on_cpu(node)]
     causes = [node for node in tail if node in dynamic and not any(map(on_cpu, node.predecessors()))]
     events.note(
-        f"What {', '.join(map(describe, causes or tail[:1]))} computes has a shape or a course that depends "
+        f"What {', '.join(map(describe, causes or tail[:1]))} computes has a shape or a branch that depends "
         f"on the data, so {len(tail)} of {len(graph)} nodes run in float on the CPU."
     )
 
@@ -29,5 +29,5 @@ def _require_shapes_of_unknown_ops(graph: ir.Graph) -> None:
         listed = "".join(f"\n  {describe(node)}" for node in unknown)
         raise UserError(
             f"These nodes are not standard ONNX ops, and the shapes after them are unknown:{listed}\n"
-            "Export the model without them, or cut it before them with output_names."
+            "Export the model without them, or end it before them with output_names."
         )

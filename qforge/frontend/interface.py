@@ -51,7 +51,7 @@ def tensors_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
 
 
 def nodes_between(graph: ir.Graph, starts: Sequence[str], ends: Sequence[str], where: str) -> list[ir.Node]:
-    """The part that a config names by its tensors. No name, or DEFAULT, means the model's own end."""
+    """The nodes between the named tensors. No name, or DEFAULT, means the model's inputs or outputs."""
     tensors = {name_of(value): value for value in graph.inputs} | tensors_by_name(graph)
     for name in (*starts, *ends):
         require_known(name, {DEFAULT, *tensors}, f"{where}: frontend/optimized.onnx has no tensor")
@@ -82,7 +82,7 @@ def cut_at(graph: ir.Graph, output_names: Sequence[str]) -> None:
 
 
 def prepare_cut(graph: ir.Graph, output_names: Sequence[str]) -> None:
-    """Cuts before rewriting, which spares us a tail that we may not be able to read.
+    """Ends the model at `output_names` before any rewriting, as we may not support the nodes after them.
 
     If a name is one that only rewriting creates, it just keeps the others from being fused away.
     """

@@ -1,4 +1,4 @@
-"""The frontend's steps, in order."""
+"""The frontend's passes, in order."""
 
 import onnx_ir as ir
 
@@ -50,7 +50,7 @@ def canonicalize(
         settings.output_names,
         settings.quant_op_processors,
     ]
-    # A fresh graph is packed too, so that no later stage can tell it from a cached one.
+    # A new graph is packed and unpacked too, so that it is identical to one from the cache.
     model = unpack_model(reuse.cache().remember(inputs, lambda: pack_model(_canonical(original, settings))))
     load_tensors(model)
     return model
@@ -66,7 +66,7 @@ def _canonical(original: ir.Model, settings: ModelSettings) -> ir.Model:
     if not options.disable_transformation_check:
         verification.check_same_function(original, model, settings.seed)
 
-    # These change what the model computes, so they follow the check.
+    # These change what the model computes, so they come after the check.
     make_masks_finite(model)
     if settings.quant_op_processors:
         patch_nodes(model, settings.quant_op_processors, "quant_op_processors")

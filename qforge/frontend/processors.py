@@ -75,7 +75,7 @@ def _read_array(path: Path, dtype: np.dtype) -> np.ndarray:
             with path.open("rb") as file:
                 if np.lib.format.read_magic(file) != (1, 0):  # later ones may give a header any length
                     raise ValueError("it is not in the format in which np.save writes plain numbers")
-            try:  # mapped, so that nothing is allocated on the header's word
+            try:  # mapped, so that a false header cannot make us allocate memory
                 array = np.lib.format.open_memmap(path, mode="r")
             except OSError:
                 raise
@@ -141,7 +141,7 @@ def _settings_of(node: ir.Node, opset: int) -> list[str]:
 
 
 def _patch(model: ir.Model, node: ir.Node, key: str, setting: Any, names: Namespace) -> None:
-    if key == "shape" and node.op_type in RESHAPES:  # all are AxReshape to Pulsar2
+    if key == "shape" and node.op_type in RESHAPES:  # Pulsar2 calls all of these AxReshape
         record_origins([node], [node])
         node.op_type = "Reshape"
         node.attributes.clear()

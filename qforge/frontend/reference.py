@@ -1,4 +1,4 @@
-"""ONNX Runtime as the judge of what a model computes."""
+"""ONNX Runtime as the reference for what a model computes."""
 
 import os
 from collections.abc import Sequence

@@ -100,7 +100,7 @@ def _weights(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
 
 
 def _native(weights: dict[ir.Value, ir.TensorProtocol]) -> dict[ir.Value, ir.TensorProtocol]:
-    """Those of NumPy's own types, whose arrays are laid out as ONNX lays them out."""
+    """The weights that have one of NumPy's own types, which it lays out just as ONNX does."""
     return {value: tensor for value, tensor in weights.items() if tensor.dtype.numpy().isbuiltin == 1}
 
 

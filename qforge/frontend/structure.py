@@ -68,7 +68,7 @@ def _inline_functions(model: ir.Model) -> None:
 
 
 def _drop_exporter_notes(node: ir.Node) -> None:
-    """Stack traces and the like: they can outweigh a small model, and they hold the author's paths."""
+    """Drops stack traces and the like, which can be larger than the model and hold the author's paths."""
     node.doc_string = None
     for key in [key for key in node.metadata_props if not key.startswith("qforge.")]:
         del node.metadata_props[key]

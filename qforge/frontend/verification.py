@@ -1,4 +1,4 @@
-"""Checks on what the user gave us, and on what we made of it."""
+"""Checks of the user's model, and that our rewrites of it compute the same."""
 
 import numpy as np
 import onnx
@@ -90,7 +90,7 @@ def _is_dilated_same_pool(node: ir.Node) -> bool:
 
 
 def _comparable_tensors(graph: ir.Graph) -> list[str]:
-    """The outputs; for those that a near-tie could change, the last tensors that it could not."""
+    """The outputs, but where a near tie could change one, the last tensors before that choice."""
     unstable: set[ir.Node] = set()
     ends = list(graph.outputs)
     for node in graph:

@@ -74,7 +74,7 @@ class _Batcher:
         )
 
     def _at_rank(self, name: str, rank: int) -> str:
-        """So that the batch axis lines up when it is broadcast."""
+        """Adds axes of length 1, so that the batch axis lines up when the tensor is broadcast."""
         shape = self._single[name].shape
         if name in self._constants or len(shape) == rank:
             return name

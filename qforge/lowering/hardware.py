@@ -10,7 +10,7 @@ class CostConstants:
     matrix_efficiency: float = 1.0
     """The share of `Hardware.mac_rate` that a dense, aligned layer reaches."""
     result_macs: float = 0.0
-    """To finish each of its results, in MACs. Short sums use the engine less well than long ones."""
+    """The cost of finishing each result, in MACs. Short sums use the engine less well than long ones."""
     depthwise_efficiency: float = 0.1
     """The share of `Hardware.mac_rate` for a convolution with one input channel in each group."""
     vector_efficiency: float = 1.0
@@ -18,19 +18,19 @@ class CostConstants:
     activation_traffic: float = 1.0
     """Scales the activation bytes that our schedule moves: a vendor's compiler spills other tensors."""
     instruction_us: float = 0.5
-    """To start one transfer, matrix or vector instruction."""
+    """The time to start one transfer, matrix or vector instruction."""
     call_us: float = 0.0
-    """To start and finish a whole run."""
+    """The time to start and finish a whole run."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """Cores of one matrix and one vector engine each, which share the on-chip memory and the way to DDR."""
+    """An NPU. Each core has a matrix and a vector engine; all share the on-chip memory and the DDR bus."""
 
     name: str
     cores: int
     memory_bytes: int
-    """On chip."""
+    """The size of the on-chip memory."""
     bandwidth: float
     """To and from DDR, in bytes a second."""
     mac_rate: float

@@ -1,4 +1,4 @@
-"""Cutting the nodes that run on the host out of the graph, as an ONNX model of their own."""
+"""Extracts the nodes that run on the CPU as an ONNX model of their own."""
 
 import onnx
 import onnx_ir as ir

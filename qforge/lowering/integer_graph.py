@@ -77,8 +77,11 @@ def lower(model: ir.Model, plan: QuantPlan, config: TensorSettings | None = None
 
 
 class _Lowering:
-    """The expression for each ONNX tensor. What no output needs is never written out, such as the
-    float form of an accumulator that a Relu has taken over."""
+    """Holds the expression for each ONNX tensor.
+
+    What no output needs is never written out, such as the float form of an accumulator that a Relu reads
+    directly.
+    """
 
     def __init__(self, plan: QuantPlan) -> None:
         self.plan = plan

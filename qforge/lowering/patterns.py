@@ -52,7 +52,7 @@ def find_matches(pattern: Graph, nodes: Sequence[ir.Node], where: str) -> list[l
 
 
 def _links(nodes: Sequence[Node]) -> list[tuple[int, int]]:
-    """Who feeds whom. A node that names no tensor is chained to its neighbours in the list."""
+    """Which node feeds which. One that names no tensor is chained to its neighbours in the list."""
     named = [
         (a, b) for a, x in enumerate(nodes) for b, y in enumerate(nodes) if set(x.outputs) & set(y.inputs)
     ]

@@ -24,7 +24,7 @@ _serials = itertools.count()
 
 @dataclass(eq=False, repr=False)
 class Value:
-    """A tensor to be. Arithmetic acts on the stored numbers, so widen or dequantize codes first."""
+    """A tensor of the future program. Arithmetic acts on stored numbers: widen or dequantize codes first."""
 
     shape: Shape
     dtype: np.dtype

@@ -75,7 +75,7 @@ class Site:
 
     @property
     def shape(self) -> Shape:
-        """Of the first output, as are `dtype` and `grid`."""
+        """The first output's shape. `dtype` and `grid` are the first output's too."""
         return shape_of(self.node.outputs[0])
 
     @property

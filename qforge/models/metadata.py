@@ -42,7 +42,7 @@ class Stated:
 
 
 def read_metadata(metadata: Mapping[str, str], *, classifies: bool) -> Stated:
-    """A value that makes no sense counts as not stated. Nothing in it is run."""
+    """A value that makes no sense counts as not stated. No value is ever executed."""
     values = {key.casefold(): _literal(text) for key, text in metadata.items()}
     for key in _NESTED:
         if isinstance(nested := values.get(key), dict):
@@ -88,7 +88,7 @@ def _normalisation(values: dict[str, Any]) -> tuple[list[float], list[float]] | 
         if not mean or not std or min(std) <= 0:
             continue
         if unit is None and mean_key == "mean" and set(std) == {1} and not any(mean):
-            return None  # for pixels of 0..1 in timm, but of 0..255 in others
+            return None  # ambiguous: timm means pixels of 0..1 by this, and others 0..255
         unit = unit or (255.0 if max(*std, *mean) <= 1 else 1.0)
         return [round(x * unit, 4) for x in mean], [round(x * unit, 4) for x in std]
     return _PIXEL_RANGES.get(str(values.get("image.nominalpixelrange")).casefold())

@@ -28,7 +28,7 @@ _LARGEST_FILE = 2**31  # protobuf's limit
 
 
 def use_metadata(config: BuildConfig) -> None:
-    """The settings then reach every stage as typed ones do."""
+    """Writes the metadata into `config`, so that every stage sees it just like typed settings."""
     model = _model(config)
     if model is None or not model.metadata_props:
         return
@@ -56,7 +56,7 @@ def use_metadata(config: BuildConfig) -> None:
 
 
 def _model(config: BuildConfig) -> onnx.ModelProto | None:
-    """The frontend says what is wrong with a file that cannot be read."""
+    """None if the file cannot be read. The frontend reports that later."""
     path = Path(config.input)
     try:
         if config.model_type not in (ModelType.ONNX, ModelType.QuantONNX) or not path.is_file():
@@ -75,7 +75,7 @@ def _rough_spec(value: onnx.ValueInfoProto) -> TensorSpec:
 
 
 def _scales_its_input(graph: onnx.GraphProto, name: str) -> bool:
-    """Tools that build the normalisation into a model keep its metadata as it was."""
+    """Whether the model normalises its input itself. Tools that add that leave the metadata stale."""
     pixels = {name}
     for node in graph.node:
         if pixels.intersection(node.input):

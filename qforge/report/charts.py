@@ -16,14 +16,14 @@ class Axis:
 
     @classmethod
     def around(cls, values: Iterable[float], *, upright: bool = False) -> "Axis":
-        """With a margin, so that no mark sits on the frame."""
+        """An axis that covers the values with a margin, so that no mark sits on the frame."""
         ordered = sorted(values)
         low, high = ordered[0], ordered[-1]
         margin = 0.08 * (high - low) if not math.isclose(low, high) else 0.05 * abs(low) or 1
         return cls(low - margin, high + margin, upright)
 
     def at(self, value: float) -> float:
-        """What lies beyond an end is drawn at it."""
+        """The value's position in %. A value beyond an end is drawn at that end."""
         share = min(max((value - self.low) / (self.high - self.low), 0), 1)
         return round(100 * (1 - share if self.upright else share), 2)
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-_HUGE = 1e30  # no real figure is; it keeps out NaN and infinity, and whatever FP32 or a mean would overflow
+# No real figure is this large; it keeps out NaN, infinity, and what would overflow FP32 or a mean.
+_HUGE = 1e30
 _LEAVE_NO_TRACE = ("output_dir", "work_dir", "resume", "cache")
-"""They say where and how a build runs, not what it gives."""
+"""The settings that say where and how a build runs, but do not change its result."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Figure:
 
 
 MAP_TITLES = {"": "mAP", "mask_": "Mask mAP", "pose_": "Pose mAP"}
-"""By the start of their keys."""
+"""The title of each kind of mAP, by the prefix of its keys."""
 
 _OF_THE_TASK = {
     "top1": Figure("Top-1 (%)", ".1f"),
@@ -64,7 +65,7 @@ def model_outputs(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def figures_of(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """From what `metrics.json` holds. Of several outputs, the worst stands for all."""
+    """The main figures in `metrics.json`. Of several outputs, the worst one is taken."""
     found = {name: metrics.get(name) for name in (*_OF_THE_TASK, "wide_macs")}
     found |= {f"metric.{name}": both["quantized"] for name, both in metrics.get("metric", {}).items()}
     for name in ("sqnr_db", "cosine"):
@@ -97,7 +98,7 @@ def size(count: int) -> str:
 
 
 def _method(quant: Mapping[str, Any]) -> str:
-    """For a preset, its name."""
+    """The methods that are switched on, joined by "+" and named as their presets are."""
     names = {"solver": "solve", "easy_quant": "easyquant", "smooth_quant": "smoothquant"}
     switches = [key.removeprefix("enable_") for key, on in quant.items() if key.startswith("enable_") and on]
     return "+".join(sorted(names.get(name, name) for name in switches)) or quant["calibration_method"].lower()

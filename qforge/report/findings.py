@@ -31,7 +31,7 @@ def write_findings(
     metrics |= {"sizes": weight_sizes(model, plan)} | (compiled.metrics if compiled else {}) | figures
     with expendable("The errors by layer"):
         metrics["layers"] = assessment.errors_by_layer()
-    if config.model_type == ModelType.ONNX:  # no setting changes scales that were given
+    if config.model_type == ModelType.ONNX:  # No setting could improve a model that came with its scales.
         with expendable("The diagnoses"):
             metrics["diagnoses"] = assessment.diagnoses()
     write_node_types(model.graph, plan, folder / "quant/debug")

@@ -34,7 +34,8 @@ def write_node_types(graph: ir.Graph, plan: QuantPlan, folder: Path) -> None:
 
 
 def write_precision_analysis(errors: Sequence[LayerError], plan: QuantPlan, title: str, folder: Path) -> None:
-    header = ("Operator", "Type", "Output Tensor", "Shape", "DType", "QDType", "Cosin", "MSE")  # Pulsar2's
+    # As in Pulsar2.
+    header = ("Operator", "Type", "Output Tensor", "Shape", "DType", "QDType", "Cosin", "MSE")
     rows = [
         (
             name_of(error.layer.node),

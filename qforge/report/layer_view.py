@@ -25,10 +25,10 @@ _WORST = 4
 @dataclass(frozen=True)
 class Errors:
     sqnr_db: dict[ir.Node, float]
-    """Of each layer's worst output; infinite where nothing is lost."""
+    """The SQNR of each layer's worst output; infinite where nothing is lost."""
     samples: int
     from_analysis: bool = False
-    """Whether they are the precision analysis's, and not the survey's."""
+    """Whether the errors come from the precision analysis, and not from the survey of every build."""
 
     @classmethod
     def of(cls, errors: Sequence[LayerError], samples: int, *, from_analysis: bool = False) -> "Errors":
@@ -90,7 +90,7 @@ class LayerView:
 
     @cached_property
     def worst(self) -> list[Row]:
-        """By their own error. An op that only moves data merely repeats that of its neighbours."""
+        """The layers with the most error of their own. Ops that only move data add none."""
         ranked = sorted(
             (row.own_db, row.depth)
             for row in self.rows
@@ -115,7 +115,7 @@ class LayerView:
         return {name: activation_distribution(draw, self.grid_of(name)) for name, draw in self._draws.items()}
 
     def grid_of(self, tensor: str) -> Grid | None:
-        """The one that it is written on; failing that, the first that it is read on."""
+        """The grid that the tensor is written on, or else the first that it is read on."""
         reads = (Edge(name_of(use.node), use.idx) for use in self._network.activations[tensor].uses())
         return self._plan.tensor_grid(tensor) or next(filter(None, map(self._plan.edge_grid, reads)), None)
 

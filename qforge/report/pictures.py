@@ -91,7 +91,7 @@ def _remark(view: View, names: Mapping[int, str], label: int | None) -> str:
 
 
 def _sides(view: BoxView, names: Mapping[int, str], window: tuple[int, ...]) -> tuple[list[Mark], ...]:
-    """What changed is drawn last, and so on top. In a crowd, only that is captioned."""
+    """Boxes that changed are drawn last, and so on top. In a crowded photo only those get captions."""
     origin, extent = np.tile(window[:2], 2), np.tile(np.subtract(window[2:], window[:2]), 2)
 
     def marks(boxes: Boxes, fate: str) -> Iterator[Mark]:
@@ -121,7 +121,7 @@ def _overlay(view: MapView) -> Image.Image:
 
 
 def precision_charts(scores: Scores) -> list[dict[str, Any]]:
-    """The mean over the classes, at two overlaps."""
+    """Precision against recall, averaged over the classes, at two IoU thresholds."""
     if scores.boxes is None:
         return []
     both, recalls = (scores.boxes.boxes.exact, scores.boxes.boxes.found), range(101)

@@ -10,7 +10,7 @@ _PATH_KEYS = ("input", "dataset", "_dir", "_path")
 
 
 class PathHider:
-    """Paths are known from the config, since a node's name can look just like one."""
+    """Takes the paths to hide from the config, since a node's name can look just like a path."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         paths = [Path(text) for text in _paths_in(config, "")]

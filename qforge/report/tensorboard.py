@@ -41,7 +41,7 @@ class TensorBoardSink(Sink):
         self._opened().add(text_pb(tag, _valid(block)))
 
     def result(self, settings: Settings, figures: Mapping[str, float]) -> None:
-        """In a run of its own, as the HParams table makes a column of every curve that shares it."""
+        """Written as a separate run, or the HParams table would make a column of every curve."""
         shown = {key: _valid(value) if isinstance(value, str) else value for key, value in settings.items()}
         with closing(_Run(self._opened().folder / "result")) as run:
             run.add(hparams_pb(shown, trial_id=uuid.uuid4().hex))
@@ -82,5 +82,5 @@ def _unused(folder: Path) -> Path:
 
 
 def _valid(text: str) -> str:
-    """A path may hold bytes that are no text, which protobuf refuses."""
+    """A path may hold undecodable bytes, which protobuf refuses."""
     return text.encode(errors="replace").decode()

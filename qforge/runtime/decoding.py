@@ -1,6 +1,7 @@
 """The reverse of `qforge.runtime.encoding`, for a file that anyone may have written.
 
-Every type, name and address is checked here. What a primitive makes of its operands shows when it runs.
+Every type, name and address is checked here. Operands that do not suit their primitive are caught when it
+runs.
 """
 
 import json
@@ -138,7 +139,7 @@ def _schedule(fields: Fields, program: Program) -> Schedule:
 
 
 class _Regions:
-    """Holds each region to its memory, and each memory to what its regions need."""
+    """Checks that each region fits its memory, and that no memory is far larger than its regions need."""
 
     def __init__(self, sizes: dict[Memory, int], program: Program) -> None:
         self.sizes = sizes
@@ -187,7 +188,7 @@ def _instruction(fields: list[Any], regions: _Regions, program: Program) -> Inst
 
 
 def _attributes(attributes: Any) -> Fields:
-    """They are printed as they are, so none may hold a line break or the like."""
+    """Attributes are printed unescaped, so none may hold a line break or the like."""
     for text in (*attributes, *(value for value in attributes.values() if isinstance(value, str))):
         if not text.isidentifier():
             raise ValueError(f"no attribute can be {text[:60]!r}")

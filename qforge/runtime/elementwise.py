@@ -25,7 +25,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _sqrt(x: np.ndarray) -> np.ndarray:
-    """Of an integer, the whole part."""
+    """For an integer, the whole part of its root."""
     if x.dtype.kind == "f":
         return np.sqrt(x)
     root = np.sqrt(x.astype(np.float64)).astype(x.dtype)

@@ -21,7 +21,7 @@ def encode(executable: Executable) -> Arrays:
     arrays: Arrays = {}
 
     def store(data: np.ndarray) -> str:
-        """Under a name made of its bytes, so that all groups and batch sizes share their weights."""
+        """Names it by a hash of its bytes, so that all groups and batch sizes share their weights."""
         content = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         key = hashlib.sha256(content.data).hexdigest()[:32]
         if f"data/{key}" not in arrays and f"packed/{key}" not in arrays:

@@ -53,7 +53,7 @@ class ShapeGroup:
         return self.variants[-1].batch
 
     def run(self, samples: Sequence[Sample]) -> list[Sample]:
-        """On samples, and to results, in their `Port.outer` form. The largest batch that fits goes first."""
+        """Takes and returns the `Port.outer` form. It uses the largest batch that the samples fill first."""
         inputs, outputs = self.program.inputs, self.program.outputs
         results: list[Sample] = []
         while remaining := len(samples) - len(results):

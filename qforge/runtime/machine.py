@@ -1,7 +1,8 @@
 """The simulated NPU: it runs a schedule's instructions on byte memories, and knows nothing of tensors.
 
-Only syncs order the engines. One engine, the laggard, moves only when no other can, so whatever fails to
-wait for it runs too early. Among the others, the instruction latest in the program goes first.
+Only syncs order the engines. To expose a missing sync, one engine (the laggard) runs only when no other can,
+so anything that fails to wait for it runs too early. Among the others, the instruction latest in the program
+goes first.
 """
 
 from collections import defaultdict, deque

@@ -114,7 +114,7 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Quantize:
-    """To codes that are still floats; a Cast saturates them."""
+    """Gives codes that are still floats. A later Cast saturates them."""
 
     scale: float
     zero_point: int

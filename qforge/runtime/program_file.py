@@ -48,7 +48,7 @@ def load_executable(source: Path | str | bytes) -> Executable:
 
 @contextmanager
 def blaming_file(source: Path | str | bytes) -> Iterator[None]:
-    """A checksum shows only that a file is as it was written. Faults show on loading, or on a run."""
+    """Blames the file for errors on loading or running it, as a checksum does not prove it valid."""
     try:
         yield
     except _INVALID as error:

@@ -65,7 +65,7 @@ def open_model(
 
 
 def _is_program(path: Path) -> bool:
-    """By its name too, so that a damaged program is reported as one."""
+    """Goes by the name as well as the signature, so that a damaged program is reported as one."""
     if path.suffix.lower() == ".qfx":
         return True
     try:

@@ -21,7 +21,7 @@ CPU_PART_FILE = "cpu_part.onnx"
 
 
 def made_up_sample(model: ir.Model, plan: QuantPlan) -> Sample:
-    """Noise across each input's grid, or from 0 to 1 if it has none. 1 is valid as any integer."""
+    """Random noise over each input's grid, or from 0 to 1 if it has none. Integer inputs are all 1."""
     random, sample = np.random.default_rng(0), {}
     for spec in input_specs(model):
         grid = plan.tensor_grid(spec.name)

@@ -1,4 +1,4 @@
-"""Saying a model in an opset that Huawei's ATC and Rockchip's toolkit both read.
+"""Rewrites a model in an opset that Huawei's ATC and Rockchip's toolkit both read.
 
 ATC's parser looks each op up by its exact opset, with no fallback. No standard op is registered above 18,
 and ReduceL1 and ReduceL2 stop at 17. Rockchip's toolkit refuses anything above 19.
@@ -23,7 +23,7 @@ _OLD_SAMPLING_MODES = {"linear": "bilinear", "cubic": "bicubic"}
 
 
 def has_older_form(node: ir.Node) -> bool:
-    """Whether `expand_newer_ops` and `downgrade` can say the node."""
+    """Whether `expand_newer_ops` and `downgrade` can express the node."""
     coordinates = attribute(node, "coordinate_transformation_mode")
     match node.op_type:
         case "AveragePool":
@@ -48,14 +48,14 @@ def has_older_form(node: ir.Node) -> bool:
 
 
 def expand_newer_ops(model: ir.Model) -> None:
-    """In place, and still in our own opset."""
+    """Expands the ops that the older opset lacks, in place. The model stays in our own opset."""
     apply_rules(
         model, [_gelu, _mish, _group_normalization, _wrapping_pad, _resize_every_axis, _split_by_sizes]
     )
 
 
 def downgrade(model: ir.Model) -> None:
-    """Respells, in place, a plain model whose newer ops have been expanded."""
+    """Converts, in place, a plain model whose newer ops have been expanded."""
     for node in model.graph:
         node.metadata_props.clear()
         if not is_known(node) or (schema := schema_of(node.op_type, OLDER_OPSET)) is None:

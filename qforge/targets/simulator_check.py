@@ -1,4 +1,4 @@
-"""Holding what a vendor's simulator computes against what our plan says that the chip computes.
+"""Compares what a vendor's simulator computes with what our plan says that the chip computes.
 
 One code rounded the other way changes all the layers after it, so two correct runs can differ by as much
 as each differs from the float model. The gap is therefore measured in units of the plan's own error.

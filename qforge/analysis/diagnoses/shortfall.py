@@ -18,7 +18,7 @@ def explain_shortfall(
     judge: Judge, network: Network, plan: QuantPlan, settings: QuantConfig, scheme: Scheme
 ) -> Diagnosis:
     if not settings.protect:
-        message = "Protection is off, so nothing got wider types than those asked for."
+        message = "Protection is off, so no layer was given more bits than you asked for."
         return Diagnosis("unprotected", message, {"quant.protect": True})
     judge.remember()
     with_float_weights = judge.verdict(
@@ -32,7 +32,11 @@ def explain_shortfall(
 def _of_weights(settings: QuantConfig, scheme: Scheme) -> Diagnosis:
     found = "With float weights the model would be good, so the loss is in rounding them."
     if not any(method.name == "Solver" for method in chosen_methods(settings)):
-        return Diagnosis("weights", f"{found} The solver rounds them better.", {"quant.enable_solver": True})
+        return Diagnosis(
+            "weights",
+            f"{found} The solver, which is the default method, rounds them better.",
+            {"quant.enable_solver": True},
+        )
     if settings.weight_bits < USUAL_BITS and not (settings.enable_auto or scheme.dictates_types):
         message = f"{found} quant=auto gives 8 bits to the layers that need them."
         return Diagnosis("weights", message, {"quant.enable_auto": True})
@@ -56,8 +60,10 @@ def _of_activations(settings: QuantConfig, scheme: Scheme) -> Diagnosis:
     elif scheme.dictates_types or max(scheme.activation_bits) <= USUAL_BITS:
         remedy = (
             f"{scheme.name} has no wider type left. It needs a target with 16-bit integers and float, "
-            "such as ax650 or generic, or a cut with output_names before the layers that lose the most."
+            "such as ax650 or generic, or output_names to end the model before the layers that lose the most."
         )
     else:
-        remedy = "quant.precision_analysis=true names the layers; give those FP32, or cut before them."
+        remedy = (
+            "quant.precision_analysis=true names the layers; give those FP32, or end the model before them."
+        )
     return Diagnosis("activations", f"{found} {remedy}")

@@ -95,8 +95,8 @@ def find_weak_layers(
     listed = "; ".join(f"the {cause.part} of {cause.node.name!r}, {cause.sqnr_db:.1f} dB" for cause in causes)
     yield Diagnosis(
         "weak_layers",
-        f"These cost the most, each with the output's SQNR if it alone is rounded: {listed}. "
-        "If treating them is not enough, quant=auto weighs every layer.",
+        f"These lose the most accuracy (each with the output's SQNR when nothing else is rounded): {listed}. "
+        "If the settings below are not enough, quant=auto searches all the layers.",
         settings,
     )
 

@@ -32,7 +32,7 @@ def label_texts(archive: Archive, members: Sequence[str], suffix: str) -> Iterat
 
 
 def listed_classes(archive: Archive) -> list[str]:
-    """From the file with a name a line that labelling tools save."""
+    """The class names, from the file with one name on each line that labelling tools save."""
     files = [name for name in archive.names if posixpath.basename(name).lower() in _CLASS_FILES]
     return [line.strip() for line in archive.text(files[0]).split("\n") if line.strip()] if files else []
 

@@ -23,7 +23,7 @@ class Object:
     run_lengths: dict[str, Any] | None = None
     """COCO's other form of a mask, as the file has it."""
     area: float | None = None
-    """Of the mask, where the file states it."""
+    """The mask's area, where the file states it."""
 
     def scaled(self, across: float, down: float) -> "Object":
         left, top, right, bottom = self.box
@@ -61,9 +61,9 @@ class GroundTruth:
     photos: Sequence[Photo]
     """One for each member of the samples."""
     class_names: Sequence[str]
-    """By label; empty if neither the dataset nor the model has any."""
+    """Each label's name; empty if neither the dataset nor the model has any."""
     category_ids: Sequence[int] = ()
-    """By label, if labels count a COCO file's categories: for a model whose classes are those ids."""
+    """Each label's COCO category id, if it has one. Some models use those ids as their classes."""
 
     def at(self, places: Sequence[int]) -> "GroundTruth":
         return replace(self, photos=[self.photos[place] for place in places])
@@ -75,12 +75,12 @@ class Marked:
 
     objects: Sequence[Object] = ()
     frame: tuple[float, float] | None = None
-    """The width and height that the coordinates count to, if stated."""
+    """The width and height that the coordinates refer to, if stated."""
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """What a reader gives. A member that is not here is not part of the dataset."""
+    """The result of reading label files. A member that is not listed is not part of the dataset."""
 
     by_member: dict[str, Marked]
     class_names: Sequence[str] = field(default_factory=list)

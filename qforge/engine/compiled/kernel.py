@@ -32,7 +32,7 @@ _on_all_threads = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 class Kernel:
-    """Decorates a function of a `Code`, CPU tensors and numbers. A call gives the number of parts first.
+    """Decorates a function of a `Code`, CPU tensors and numbers. Call it with the number of parallel parts.
 
     It is compiled once for each combination of types and ranks. A tensor that it writes must share no memory
     with another argument.

@@ -1,4 +1,4 @@
-"""What a CPU kernel is written in: Python that runs once, on stand-ins that write LLVM's IR.
+"""The language of CPU kernels: Python that runs once, on placeholder values that emit LLVM IR.
 
 A loop over `code.range` becomes a loop in the kernel, and any other Python loop is unrolled. LLVM
 vectorises simple loops by itself; `Array.vector` is for those that it cannot.
@@ -192,7 +192,7 @@ class Code:
         return Sum(self._builder, start)
 
     def scratch(self, *shape: int, kind: ir.Type = FLOAT) -> Array:
-        """On the thread's stack, and not cleared."""
+        """An uninitialised array on the thread's stack."""
         with self._builder.goto_entry_block():
             place = self._builder.alloca(kind, math.prod(shape))
         place.align, place.type = 64, ir.PointerType()

@@ -29,7 +29,7 @@ def grid_sample(node: ir.Node) -> Kernel:
 
 @register_op("AffineGrid")
 def affine_grid(node: ir.Node) -> Kernel:
-    """F.affine_grid fills its grid in place on every call."""
+    """F.affine_grid is not used, as it fills its grid in place on every call."""
     sizes = static_shape(node.outputs[0])[1:-1]
     corners = attribute(node, "align_corners", 0)
     ticks = [np.linspace(-1, 1, n) * (1 if corners else (n - 1) / n) for n in sizes]
@@ -39,7 +39,7 @@ def affine_grid(node: ir.Node) -> Kernel:
 
 @register_op("RoiAlign")
 def roi_align(node: ir.Node) -> Kernel:
-    """torchvision's, which onnx2torch calls, has no batching rule and no max mode."""
+    """Our own, since torchvision's, which onnx2torch calls, has no batching rule and no max mode."""
     samples = attribute(node, "sampling_ratio", 0)
     if samples <= 0:
         raise Unsupported("with sampling_ratio=0 the number of samples depends on each box")

@@ -1,7 +1,7 @@
 """Recognising activations that an exporter wrote out in arithmetic.
 
-Exporters order and group the same formula in many ways. So instead of matching each spelling, we take
-a small element-wise subgraph of one tensor, evaluate it on a grid, and see which curve it draws.
+Exporters order and group the same formula in many ways. So instead of matching each spelling, we take a small
+element-wise subgraph of one tensor, evaluate it at many points, and compare it with the known activations.
 """
 
 import math

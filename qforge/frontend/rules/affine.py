@@ -49,7 +49,7 @@ class _Affine:
 
     @classmethod
     def feeding(cls, value: ir.Value | None) -> "_Affine | None":
-        """The step that produces the tensor, if only one node reads it."""
+        """The scale or shift that produces the tensor, if only one node reads it."""
         return cls.of(made_only_for_reader(value, *ARITHMETIC))
 
     @property
@@ -73,7 +73,7 @@ class _Affine:
 
 @rule("BatchNormalization")
 def expand_batch_normalization(node: ir.Node, edit: Editor) -> Replacement:
-    """Into Mul and Add, which the folding rules then treat like any others."""
+    """Expands it into a Mul and an Add, which the folding rules then treat like any others."""
     if attribute(node, "training_mode", 0) or any(map(is_read, node.outputs[1:])):
         raise UserError(f"Node {describe(node)} is in training mode. Export the model in eval mode.")
     x, *parameters = node.inputs
@@ -134,7 +134,7 @@ def fold_into_layer_after(layer: ir.Node, edit: Editor) -> Replacement:
 
 @rule(*CONVOLUTIONS)
 def fold_scale_past_shift(layer: ir.Node, edit: Editor) -> Replacement:
-    """Padding is not shifted, so the shift of a * x + b must stay; but as x + b / a, it lets a through."""
+    """Rewrites a * x + b as a * (x + b / a), to fold a into a layer whose padding keeps b from folding."""
     second = _Affine.feeding(layer.inputs[0])
     first = second and _Affine.feeding(second.x)
     weights = constant_of(layer.inputs[1])

@@ -25,7 +25,7 @@ class _Term:
 
 @rule("Einsum")
 def expand_einsum(node: ir.Node, edit: Editor) -> Replacement:
-    """All but diagonals (a label twice in one operand) and sums over an axis that is broadcast."""
+    """Handles all but diagonals (a label twice in one operand) and sums over a broadcast axis."""
     subscripts, wanted = einsum_labels(node)
     terms, result = [_Term(operand(node, at), list(text)) for at, text in enumerate(subscripts)], list(wanted)
     summed = {

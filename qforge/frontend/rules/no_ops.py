@@ -13,7 +13,7 @@ _NEUTRAL_OPERANDS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": Tr
 
 @rule("Identity", "Sum", any_shape=True)
 def remove_identity(node: ir.Node, edit: Editor) -> Replacement:
-    """And a Sum of one tensor. It stays where it is all that gives an output its own name."""
+    """Also removes a Sum of one tensor. The node stays if an output needs it for its name."""
     x = node.inputs[0] if len(node.inputs) == 1 else None
     return x if x and (can_become_output(x) or not node.outputs[0].is_graph_output()) else None
 

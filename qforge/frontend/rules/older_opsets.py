@@ -118,7 +118,7 @@ def move_axes_to_input(node: ir.Node, edit: Editor) -> Replacement:
 
 @_changed_in(13, "Softmax", "LogSoftmax", "Hardmax")
 def flatten_for_softmax(node: ir.Node, edit: Editor) -> Replacement:
-    """It used to span every axis from `axis` on. `operands.unflatten_softmax` tidies the usual case."""
+    """Older Softmaxes span every axis from `axis` on. `unflatten_softmax` tidies up the usual case."""
     x, axis = node.inputs[0], attribute(node, "axis", 1)
     if axis == -1:
         return None

@@ -102,7 +102,8 @@ def drop_window_outside_input(node: ir.Node, edit: Editor) -> Replacement:
     x, size, pads = node.inputs[0], window.size, window.pads
     ends = np.maximum(window.span(steps - outside) - size - pads[0], 0)
     if attribute(node, "count_include_pad", 0) and (ends > pads[1]).any():
-        # The divisor counts the stated padding but not what ceil_mode adds, so the two must part.
+        # The divisor counts the stated padding but not what ceil_mode adds, so the stated padding gets its
+        # own Pad.
         stated = np.stack([pads[0], np.minimum(pads[1], ends)])
         x = edit.op("Pad", x, np.pad(stated, [(0, 0), (2, 0)]).ravel())
         added = [0] * len(size) + (ends - stated[1]).tolist()

@@ -1,7 +1,7 @@
 """Unrolling LSTM, GRU and RNN into FullyConnected and element-wise ops.
 
-Every tensor of a step is [1, batch, width]. None stands for zeros, so that a first step from an
-empty state makes no tensors that are always zero, which could not be given a scale.
+Every tensor of a time step is [1, batch, width]. None stands for zeros, so that a first step from an empty
+state makes no tensors that are always zero, which could not be given a scale.
 """
 
 from collections.abc import Sequence

@@ -38,15 +38,15 @@ class _Filters:
         if self.scale is None:
             return self.weight
         by_channel = along(0, self.weight.rank)
-        steps = cast(self.weight, np.float32) - self.zero.reshape(by_channel)
-        return steps * self.scale.reshape(by_channel)
+        centred = cast(self.weight, np.float32) - self.zero.reshape(by_channel)
+        return centred * self.scale.reshape(by_channel)
 
     def weight_sums(self) -> np.ndarray:
         """For each channel, a limit on Σ |code − zero point|."""
         if self.weight.data is None:
             return np.array([peak_of(self.weight) * math.prod(self.weight.shape[1:])])
-        steps = self.weight.data.reshape(self.weight.shape[0], -1) - self.zero.astype(np.int32)[:, None]
-        return np.abs(steps, out=steps).sum(axis=1, dtype=np.int64)
+        centred = self.weight.data.reshape(self.weight.shape[0], -1) - self.zero.astype(np.int32)[:, None]
+        return np.abs(centred, out=centred).sum(axis=1, dtype=np.int64)
 
 
 def _filters(site: Site, channels: int) -> _Filters:

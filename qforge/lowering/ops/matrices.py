@@ -30,7 +30,7 @@ def matmul(site: Site) -> Result:
 
 
 def _product(a: Value, b: Value) -> Result:
-    """Of a [..., M, K] and b [..., N, K]."""
+    """The product of a [..., M, K] and b [..., N, K]."""
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     if a.grid is None or b.grid is None:
         a, b = real(a), real(b)

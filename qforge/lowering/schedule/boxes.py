@@ -126,7 +126,7 @@ def _lookup(attributes: dict[str, Any], shapes: Sequence[Shape], out: Shape, box
 
 
 def _strided(attributes: dict[str, Any], shapes: Sequence[Shape], out: Shape, box: Box) -> Piece:
-    """It is a copy whose source is found by `gathered_region`, and is no box."""
+    """A strided op is a copy. Its source is not a box, and `gathered_region` finds it."""
     return Piece(box, [None], attributes)
 
 

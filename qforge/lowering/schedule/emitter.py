@@ -23,7 +23,7 @@ class _Access(NamedTuple):
     region: Region
     buffer: Buffer
     share: float = 1.0
-    """Of its bytes, how many cross the bus if it is in DDR."""
+    """The share of its bytes that cross the bus if it is in DDR."""
 
 
 class _Held(NamedTuple):

@@ -50,7 +50,7 @@ class Dataflow:
         return math.prod(tensor.shape) * tensor.dtype.itemsize
 
     def node_of(self, group: Group) -> str:
-        """The node to name for it: that of its costliest kind of op."""
+        """The node that stands for the group in reports: that of its costliest kind of op."""
         ops = [self.program.ops[position] for position in group.ops]
         return next((op for op in ops if op.kind in PRODUCTS), ops[-1]).node
 
@@ -93,6 +93,6 @@ def form_groups(flow: Dataflow, positions: Sequence[int], label: Callable[[int],
 
 
 def split(flow: Dataflow, group: Group) -> list[Group]:
-    """Into its layers or, if it is one, into single ops with their accumulators; else just itself."""
+    """Splits a group into its layers, or one layer into single ops with their accumulators."""
     layers = form_groups(flow, group.ops, lambda position: flow.program.ops[position].node)
     return layers if len(layers) > 1 else form_groups(flow, group.ops, lambda position: position)

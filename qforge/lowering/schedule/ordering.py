@@ -1,4 +1,4 @@
-"""From instructions that are right when run one by one, to engines that run side by side.
+"""Turns a sequential list of instructions into one that the engines can run in parallel.
 
 Every use of memory goes through a `Buffer`, from which the true dependences follow. Syncs enforce those.
 """
@@ -19,7 +19,7 @@ Latest = dict[str, int]
 
 @dataclass
 class Buffer:
-    """One tenancy of a stretch of memory. Those that write it write different bytes, before any reads."""
+    """One use of a range of memory. Its writers write different bytes, and all before any read."""
 
     evicted: Latest = field(default_factory=dict)
     """The users of what was there before."""
@@ -51,7 +51,7 @@ class Stream:
     def add(self, instruction: Instruction, reads: Iterable[Buffer], write: Buffer) -> None:
         index, queue, reads = len(self._instructions), instruction.engine, list(reads)
         if queue == TRANSFER and instruction.write.memory is not Memory.CHIP:
-            queue = "stores"  # which may wait for a result while later loads go ahead
+            queue = "stores"  # a separate queue, so that later loads need not wait behind a store
         before = {queue: self._last[queue]} if queue in self._last else {}
         self._predecessors.append(
             list(_latest([before, write.evicted, *(b.writers for b in reads)]).values())
@@ -66,7 +66,7 @@ class Stream:
         seconds = [_rough_seconds(each, hardware) for each in self._instructions]
         starts, _ = earliest_spans(self._predecessors, seconds)
         ordered: list[Instruction | Sync] = []
-        # For each engine, and each instruction as it ends: how far it knows every engine to have come.
+        # For each engine, and for each instruction as it ends: how far every engine is known to have got.
         progress: dict[str, Latest] = defaultdict(dict)
         known_after: dict[int, Latest] = {}
         for index in sorted(range(len(starts)), key=starts.__getitem__):

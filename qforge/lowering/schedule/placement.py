@@ -17,7 +17,7 @@ def aligned(size: int) -> int:
 def place_on_chip(
     flow: Dataflow, groups: Sequence[Group], directives: Directives, memory_bytes: int
 ) -> tuple[dict[str, int], int]:
-    """The address of each tensor that stays on the chip, and where they end. The first to come is served."""
+    """The address of each tensor that stays on the chip, and where they end. First come, first served."""
 
     def section_of(position: int) -> int:
         return directives.section_of(flow.program.ops[position].node).number

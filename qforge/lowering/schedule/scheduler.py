@@ -61,7 +61,7 @@ class _Chip:
         self._room = hardware.memory_bytes - self.floor
 
     def tile(self, group: Group) -> Tiling | None:
-        """If it can, in half the room, which leaves the other half for the next group's loads."""
+        """Tiles the group in half the room if it can, to leave the other half for the next group's loads."""
         return (
             self._tile(group, Buffering.PIPELINED, self._room // 2)
             or self._tile(group, Buffering.PIPELINED, self._room)

@@ -19,7 +19,7 @@ from qforge.runtime.program import Op
 
 MOST_TILES = 1 << 14
 _INSTRUCTION_SECONDS = 0.5e-6
-_WORTHWHILE = 0.9  # a cut that memory does not call for must bring the time down to this share
+_WORTHWHILE = 0.9  # a split that is not needed to fit the memory must bring the time down to this share
 _SHORT_ROWS = 1.02  # all else being equal, leave the last axis whole: DDR likes long bursts
 
 
@@ -60,7 +60,7 @@ class Tiling:
 
 
 class _Cut(NamedTuple):
-    """A candidate, judged by one tile from its middle."""
+    """One way to divide the output into tiles, judged by a tile from its middle."""
 
     steps: Shape
     sizes: dict[Slot, int]

@@ -18,7 +18,8 @@ from qforge.report.comparison.trials import Trial
 from qforge.report.figures import describe
 from qforge.report.rendering import render
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is none
+# An underscore inside a word is not markup.
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_markdown(table: Table, figures: Sequence[str]) -> str:
@@ -48,7 +49,7 @@ def as_csv(table: Table) -> str:
 
 
 def as_page(table: Table, figures: Sequence[str], pareto: Pareto | None, folder: Path) -> str:
-    """Its links to the builds' reports hold from `folder`."""
+    """Its links to the builds' reports are relative to `folder`."""
 
     def report_of(trial: Trial) -> str:
         report = trial.folder / "report.html"

@@ -30,7 +30,7 @@ class Pareto:
 
     @property
     def labels(self) -> dict[int, str]:
-        """By row. Points too near for a label each share one, the front's first."""
+        """Each row's label. Points that are too close together share one, with the front's first."""
         x, y = self.axes
         clusters: list[tuple[float, float, list[int]]] = []
         for point in [*self.front, *(point for point in self.points if point not in self.front)]:

@@ -28,7 +28,7 @@ class Trial:
     """Or failed, unfinished or damaged. Only a finished one has settings and figures."""
     reason: str = ""
     overrides: dict[str, str] = field(default_factory=dict)
-    """What its sweep typed."""
+    """The overrides that its sweep gave it."""
     settings: dict[str, str] = field(default_factory=dict)
     """Its whole config."""
     sources: dict[str, str] = field(default_factory=dict)
@@ -55,7 +55,7 @@ def find_trials(roots: Iterable[Path]) -> list[Trial]:
 
 
 def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Each with the names in it. A build may hold a sweep, as `output_dir` is where both go."""
+    """Each folder with the names in it. A build's folder may also hold a sweep."""
     for path, subfolders, files in os.walk(root):
         folder = Path(path)
         yield folder, subfolders + files

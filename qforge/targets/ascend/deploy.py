@@ -22,7 +22,7 @@ _TO_FLOAT32 = 0  # the graph stays FP32 as it is written; ATC's precision mode m
 class IntegerLayer:
     """A layer's numbers as the chip takes them."""
 
-    step: float
+    input_scale: float
     offset: int
     """The int8 input that stands for zero."""
     weight: np.ndarray
@@ -51,12 +51,14 @@ class IntegerLayer:
 
     @property
     def multiplier(self) -> float:
-        return float(np.float32(1 / self.step))
+        return float(np.float32(1 / self.input_scale))
 
     @property
     def output_scale(self) -> np.ndarray:
-        """The plan's scales are snapped, so the bits that go here hold only FP32's own rounding."""
-        return ((self.weight_scale * np.float32(self.step)).view(np.uint32) & _KEPT_BITS).view(np.float32)
+        """The plan's scales already fit the chip, so the bits dropped here are only FP32's own rounding."""
+        return ((self.weight_scale * np.float32(self.input_scale)).view(np.uint32) & _KEPT_BITS).view(
+            np.float32
+        )
 
 
 def to_deploy(model: ir.Model, plan: QuantPlan) -> ir.Model:
@@ -85,7 +87,7 @@ def record_text(model: ir.Model, plan: QuantPlan) -> str:
     for node in model.graph:
         if layer := IntegerLayer.of(node, plan):
             fields = [
-                f"scale_d: {layer.step:.9g}",
+                f"scale_d: {layer.input_scale:.9g}",
                 f"offset_d: {layer.offset}",
                 *(f"scale_w: {scale:.9g}" for scale in layer.weight_scale),
                 *["offset_w: 0"] * layer.weight_scale.size,

@@ -80,11 +80,11 @@ def write_layer_cases(
 
 def _write_integer_layer(node: ir.Node, layer: IntegerLayer, golden: Golden, folder: Path) -> None:
     x, sums, weight = golden[node.inputs[0]], golden.sums(node, layer.bias), layer.weight
-    # The simulator divides by the step. The chip multiplies, and may settle a tie the other way.
+    # The simulator divides by the scale. The chip multiplies, and may settle a tie the other way.
     multiplied = np.rint(x.astype(np.float32) * np.float32(layer.multiplier))
     codes, as_simulated = (
-        np.clip(steps + layer.offset, -128, 127).astype(np.int8)
-        for steps in (multiplied, np.rint(x.astype(np.float32) / np.float32(layer.step)))
+        np.clip(centred + layer.offset, -128, 127).astype(np.int8)
+        for centred in (multiplied, np.rint(x.astype(np.float32) / np.float32(layer.input_scale)))
     )
     operators.write_quantize(folder / "quantize", x, layer.multiplier, layer.offset, codes)
     if node.op_type == "FullyConnected":
@@ -129,7 +129,7 @@ def _named(values: Collection[ir.Value | None], letter: str, golden: Golden) -> 
 
 
 def _write_attributes(node: ir.Node, folder: Path, **more: Any) -> None:
-    """For whoever writes the kernel: a case has no place for them."""
+    """Writes the attributes for the kernel's author, since a case file has no place for them."""
     attributes = {
         each.name: each.value for each in (*node.attributes.values(), *omitted_attributes(node))
     } | more

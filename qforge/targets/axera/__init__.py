@@ -25,7 +25,7 @@ from qforge.targets.target import Handoff, Target
 
 
 class AxeraTarget(Target):
-    needs_program = True  # types are chosen by its latency
+    needs_program = True  # the search for wider types needs its latency
     handoff_files = (
         *("model.qdq.onnx", "pulsar2.json", "build.sh"),
         *("model.float.onnx", "pulsar2.float.json", "build.float.sh"),

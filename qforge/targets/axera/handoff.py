@@ -99,7 +99,7 @@ def _contents(dataset: InputQuantConfig, spec: TensorSpec) -> str:
 
 
 def _beyond_our_control(build: Handoff, model: ir.Model) -> Collection[str | None]:
-    """The nodes whose form the user dictated. A rule that one of them breaks is no fault of ours."""
+    """The nodes whose form the user dictated. It is not our bug if one of them breaks a rule."""
     config = build.config
     if (
         config.model_type == ModelType.QuantONNX

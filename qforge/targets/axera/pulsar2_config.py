@@ -99,7 +99,7 @@ def _calibration_settings(config: BuildConfig) -> dict[str, str]:
 
 
 def _explicit(config: BuildConfig, spec: TensorSpec, calibrated_on: DataFormat) -> InputProcessor:
-    """With all that we inferred written out. Arrays give Pulsar2 no mean to fall back on."""
+    """The processor with all that we inferred written out, as Pulsar2 gets no mean from array data."""
     processor = input_processor(config, spec.name)
     if tensor_layout(processor, spec.shape) == Layout.NHWC != processor.tensor_layout:
         processor = replace(
@@ -121,7 +121,7 @@ def _explicit(config: BuildConfig, spec: TensorSpec, calibrated_on: DataFormat) 
 
 
 def _channels(processor: InputProcessor, spec: TensorSpec) -> int:
-    """Of an input that can take images; else 0."""
+    """The channels of an input that can take images; else 0."""
     axis = -1 if tensor_layout(processor, spec.shape) == Layout.NHWC else 1
     return spec.shape[axis] if len(spec.shape) == 4 else 0
 

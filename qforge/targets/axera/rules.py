@@ -196,7 +196,7 @@ def _is_inside_rms_norm(node: ir.Node) -> bool:
 
 @_rule("conv-output", "a Conv's output goes to a Q, through one Relu or Clip at most", *CONVOLUTIONS)
 def _conv_output(node: ir.Node) -> bool:
-    """Or it is FP32, which Pulsar2 offers for an output or for a float island."""
+    """The output may also be FP32, which Pulsar2 offers for a model output or for a float island."""
     reader = sole_reader(node.outputs[0])
     last = reader if reader is not None and reader.op_type in CLAMPS else node
     return all(after.op_type in {Q, *FLOAT_OPS, *SHARES_GRID} for after in last.successors())

@@ -123,8 +123,8 @@ def _core_keys(settings: GxConfig, core: Core, frozen: Frozen, plan: QuantPlan) 
     ranges = {}
     for name, kernel in frozen.kernels.items():
         if weights := plan.weights.get(kernel.layer or ""):
-            step, zero = weights.scale.item(), int(weights.zero_point.item())
-            ranges[name] = [step * (weights.dtype.qmin - zero), step * (weights.dtype.qmax - zero)]
+            scale, zero = weights.scale.item(), int(weights.zero_point.item())
+            ranges[name] = [scale * (weights.dtype.qmin - zero), scale * (weights.dtype.qmax - zero)]
         elif kernel.layer is None:
             ranges[name] = [0.0, float(kernel.values.max())]
     return {

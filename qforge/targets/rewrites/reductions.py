@@ -43,7 +43,7 @@ def _last_extreme(node: ir.Node, edit: Editor) -> ir.Value:
 
 
 def _log_softmax(node: ir.Node, edit: Editor) -> ir.Value:
-    """Without Log, which no Axera chip lists: log(eᵃ + eᵇ) = max + softplus(min − max), half against half."""
+    """Avoids Log, which no Axera chip lists, by log(eᵃ + eᵇ) = max + softplus(min − max) on halves."""
     x, axis = operand(node), attribute(node, "axis", -1)
     total = x
     while (size := shape_of(total)[axis]) > 1:

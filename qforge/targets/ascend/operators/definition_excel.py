@@ -57,7 +57,7 @@ def _rows(path: Path, content: bytes) -> list[list[str]]:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB, the limit.")
             if any(member.compress_type > zipfile.ZIP_DEFLATED for member in archive.infolist()):
-                raise zipfile.BadZipFile("it is not compressed as Excel does it")  # and has no bound
+                raise zipfile.BadZipFile("it is not compressed as Excel does it")  # so its size has no bound
         with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it skips
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             sheet = next((sheet for sheet in book.worksheets if sheet.title.strip().lower() == "op"), None)

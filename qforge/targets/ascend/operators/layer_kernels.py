@@ -47,7 +47,7 @@ ELEMENTWISE_OPS = tuple(_STEPS)
 
 
 def write_quantize(folder: Path, x: np.ndarray, scale: float, offset: int, expected: np.ndarray) -> Path:
-    """AscendQuant: clip(round(x * scale) + offset) in float32, ties to even. `scale` is 1 / the step."""
+    """AscendQuant: clip(round(x * scale) + offset) in float32, ties to even. Its `scale` is 1 / ours."""
     _require(x, _FLOATS, expected, ("int8",))
     steps = (
         f"Muls(a, a, {cpp_literal(float(scale))}",

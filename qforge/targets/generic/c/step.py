@@ -37,7 +37,7 @@ class Pointer:
 
 
 class Step:
-    """Computes `result`, which it calls `out`."""
+    """One C function, which computes `result` under the name `out`."""
 
     def __init__(self, result: Value) -> None:
         self.result = result

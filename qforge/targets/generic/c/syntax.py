@@ -1,4 +1,4 @@
-"""How types, numbers, names and text are spelt in C. Whatever the text, it stays text."""
+"""How types, numbers, names and text are spelt in C. A user's text is always escaped."""
 
 import math
 import re
@@ -14,7 +14,8 @@ _BYTES_A_LINE = 1000
 _LONGEST_LABEL = 200
 
 _STORED = {"bool": "uint8_t", "float16": "uint16_t", "float32": "float", "float64": "double"}
-# `?` could start a trigraph and `*` could end a comment. Three digits keep an escape from growing.
+# `?` could start a trigraph and `*` could end a comment. Three digits keep an escape from taking in a digit
+# after it.
 _ESCAPES = np.array(
     [chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?*' else f"\\{byte:03o}" for byte in range(256)],
     "S4",
