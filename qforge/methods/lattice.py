@@ -17,6 +17,8 @@ from torch import Tensor
 from qforge.core import events
 from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import Array, Code
+from qforge.engine.compiled.passes import by_rows
+from qforge.engine.products import multiply
 
 PANEL, _CPU_PANEL = 128, 64
 _VECTORS = 128  # how many a thread rounds together, so that their panel stays in its L1 cache
@@ -55,8 +57,9 @@ def round_with_feedback(
 def slope_of(residual: Tensor, factor: Tensor) -> Tensor:
     """(t − q)ᵀ H as [problems, vectors, width], without multiplying most of the factor's zeros."""
     stops = range(_BAND, factor.shape[1] + _BAND, _BAND)
+    rows = by_rows(residual.mT)
     return torch.cat(
-        [residual.mT[..., :stop] @ factor[:, stop - _BAND : stop, :stop].mT for stop in stops], 2
+        [multiply(rows[..., :stop], factor[:, stop - _BAND : stop, :stop].mT) for stop in stops], 2
     )
 
 
@@ -104,7 +107,7 @@ def _sweep(
     size = _CPU_PANEL if target.is_cpu else PANEL
     for stop in range(target.shape[1], 0, -size):
         rows, felt = slice(max(stop - size, 0), stop), slice(stop if is_triangular else 0, None)
-        pulls.append(coupling[:, rows, felt] @ error[:, felt])
+        pulls.append(multiply(coupling[:, rows, felt], error[:, felt]))
         own = target[:, rows], error[:, rows], steps[:, rows]
         round_panel(Panel(pulls[-1], coupling[:, rows, rows], *own, lowest, highest))
     return steps, pulls

@@ -8,7 +8,10 @@ loss into (Q − T) H (Q − T)ᵀ with H = cov(x) + λ and T the real-valued op
 import torch
 from torch import Tensor
 
+from qforge.engine.compiled.passes import by_rows
+from qforge.engine.products import multiply
 from qforge.methods.lattice import descend, round_with_feedback, slope_of
+from qforge.methods.triangular import factorize, solve
 from qforge.quant.layerwise.method import LayerMethod, LayerProblem, Rounding
 from qforge.quant.method import register_method
 
@@ -28,18 +31,18 @@ class Solver(LayerMethod):
         order, damping, hessian, factor = self._factorize(problem)
 
         def ordered(matrix: Tensor) -> Tensor:
-            return _rows_in(order, matrix.mT)
+            return _rows_in(order, by_rows(matrix.mT))
 
         def restored(columns: Tensor) -> Tensor:
-            return _rows_in(order.argsort(), columns).mT
+            return by_rows(_rows_in(order.argsort(), columns).mT)
 
         statistics, weight = problem.statistics, ordered(problem.weight)
         covariance, noise = ordered(statistics.error_covariance), ordered(statistics.sampling_noise)
-        signal = torch.linalg.solve_triangular(factor, covariance, upper=False)
+        signal = solve(factor, covariance, upper=False)
         # A very wide layer is solved in slices of its inputs. Each sees the whole error, and must undo only
         # its share.
         share = _trust(signal, noise * constants.shrinkage**0.5, factor) / problem.matrix.slices
-        target = weight + torch.linalg.solve_triangular(factor.mT, signal * share, upper=True)
+        target = weight + solve(factor.mT, signal * share, upper=True)
 
         inputs = problem.matrix.inputs
         thorough = problem.dtype.bits < constants.quick_bits or inputs <= constants.quick_search_inputs
@@ -59,7 +62,7 @@ class Solver(LayerMethod):
             problem.feeds_activation and constants.restore_gain,
         )
         if sweeps or restores_gain:
-            with_inputs = problem.weight @ statistics.input_covariance
+            with_inputs = multiply(problem.weight, statistics.input_covariance)
         if sweeps:
             weighted = ordered(with_inputs) + damping[..., None] * weight + covariance * share
             scale = _polish(
@@ -76,8 +79,7 @@ class Solver(LayerMethod):
         """The inputs by rising variance (the last is rounded first), then λ, H and its Cholesky factor."""
         constants, statistics = self.settings.solver, problem.statistics
         variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
-        hessian = _rows_in(order, statistics.input_covariance)
-        hessian = hessian.gather(2, order[:, None].expand_as(hessian))
+        hessian = _both_axes_in(order, statistics.input_covariance)
         scarcity = min(1.0, problem.matrix.width / statistics.count)
         damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
         # Constant inputs say nothing about their weights. Any positive damping keeps those weights at W.
@@ -86,10 +88,10 @@ class Solver(LayerMethod):
         for _ in range(8):
             hessian.diagonal(dim1=1, dim2=2).add_(damping)
             added += damping
-            factor, failed = torch.linalg.cholesky_ex(hessian.mT)  # the same matrix, in LAPACK's order
+            factor, failed = factorize(hessian)
             if not failed.any():
                 return order, added, hessian, factor
-            damping = damping * 10 * (failed > 0)[:, None]
+            damping = damping * 10 * failed[:, None]
         raise FloatingPointError(f"{problem.name}: the input covariance is not positive definite")
 
     def _candidates(self, problem: LayerProblem, target: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -106,7 +108,18 @@ class Solver(LayerMethod):
 
 
 def _rows_in(order: Tensor, matrices: Tensor) -> Tensor:
+    if len(order) == 1:  # several times as fast
+        return matrices.index_select(1, order[0])
     return matrices[torch.arange(len(order), device=order.device)[:, None], order]
+
+
+def _both_axes_in(order: Tensor, matrices: Tensor) -> Tensor:
+    """On a CPU, some rows at a time, as a second copy of a wide layer's matrix would be the build's peak."""
+    result = torch.empty_like(matrices)
+    rows = max(1, _CACHED_ELEMENTS // order.numel()) if matrices.is_cpu else order.shape[1]
+    for some, part in zip(order.split(rows, 1), result.split(rows, 1), strict=True):
+        torch.gather(_rows_in(some, matrices), 2, order[:, None].expand_as(part), out=part)
+    return result
 
 
 def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
@@ -116,7 +129,7 @@ def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
     add to it.
     """
     some = slice(None, None, max(1, signal.shape[2] // _JUDGING_CHANNELS))
-    chance = torch.linalg.solve_triangular(factor, noise[..., some], upper=False)
+    chance = solve(factor, noise[..., some], upper=False)
     return (1 - chance.square().sum() / signal[..., some].square().sum()).nan_to_num(0.0).clamp(0, 1)
 
 

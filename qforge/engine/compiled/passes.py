@@ -4,22 +4,27 @@ A kernel sees its tensors as flat memory. Rounding and counting give the very bi
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import FLOAT, INDEX, INT32, Array, Code, Number
 
 PART = 1 << 14
 """The elements that a thread takes at a time. Fewer are not worth compiling a kernel for."""
-_RUN, _SPARE_COUNTERS = 1024, 8
+_RUN, _SPARE_COUNTERS, _SIDE = 1024, 8, 64
+
+
+def is_plain(x: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether a kernel can read it. Under `vmap`, a tensor has no memory of its own."""
+    return x.is_cpu and x.dtype == dtype and not torch._C._are_functorch_transforms_active()
 
 
 def suits(x: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    needs_gradient = x.requires_grad and torch.is_grad_enabled()
-    is_mapped = torch._C._are_functorch_transforms_active()  # under `vmap`, a tensor has no memory of its own
-    return x.is_cpu and x.numel() >= PART and x.dtype == dtype and not (needs_gradient or is_mapped)
+    return x.numel() >= PART and is_plain(x, dtype) and not (x.requires_grad and torch.is_grad_enabled())
 
 
 def flat(x: Tensor, like: Tensor) -> Tensor:
@@ -53,10 +58,61 @@ def decoding(code: Code, codes: Array, y: Array, scale: Number, offset: Number) 
         y[i] = (codes[i].to(FLOAT) + offset) * scale
 
 
+def silu(x: Tensor) -> Tensor:
+    return _Silu.apply(x) if x.numel() >= PART and is_plain(x) else torch.nn.functional.silu(x)
+
+
+class _Silu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return mapped(_silu, x, x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        result = torch.empty_like(x := ctx.saved_tensors[0])
+        _silu_backward(parts_of(x), *(flat(each, result) for each in (grad, x, result)))
+        return result
+
+
 @Kernel
-def silu(code: Code, x: Array, y: Array) -> None:
+def _silu(code: Code, x: Array, y: Array) -> None:
     for i in code.share(x.shape[0], PART):
         y[i] = x[i] / (1 + (0 - x[i]).exp())
+
+
+@Kernel
+def _silu_backward(code: Code, grad: Array, x: Array, result: Array) -> None:
+    for i in code.share(x.shape[0], PART):
+        gate = 1 / (1 + (0 - x[i]).exp())
+        result[i] = grad[i] * gate * (1 + x[i] * (1 - gate))
+
+
+def by_rows(matrices: Tensor) -> Tensor:
+    """`contiguous` for a matrix or a batch of them. Torch's own is slow for those that lie by columns."""
+    if matrices.stride(-1) == 1 or not suits(matrices):
+        return matrices.contiguous()
+    given = matrices[None] if matrices.ndim == 2 else matrices
+    copy = given.new_empty(given.shape)
+    _copy_in_squares(len(copy) * math.ceil(copy.shape[2] / _SIDE), given, copy)
+    return copy.view(matrices.shape)
+
+
+@Kernel
+def _copy_in_squares(code: Code, x: Array, y: Array) -> None:
+    """A part is `_SIDE` columns. The spare one keeps a square from sharing a few sets of the cache."""
+    matrices, rows, columns = y.shape
+    p, left = code.part % matrices, code.part // matrices * _SIDE
+    width, square = (columns - left).clamp(highest=_SIDE), code.scratch(_SIDE, _SIDE + 1)
+    for top in code.range(0, rows, _SIDE):
+        height = (rows - top).clamp(highest=_SIDE)
+        for j in code.range(0, width):
+            for i in code.range(0, height):
+                square[i, j] = x[p, top + i, left + j]
+        for i in code.range(0, height):
+            for j in code.range(0, width):
+                y[p, top + i, left + j] = square[i, j]
 
 
 def histogram(values: Tensor, bins_per_unit: float, bins: int) -> Tensor:

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from qforge.core.graph import attribute, shape_of
 from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import LANES, Array, Code, Number
+from qforge.engine.products import multiply
 
 _A, _B = 0.625, 1.5  # the points are 0, ±A, ±B and infinity; these round less than ±1 and ±2
 _ROWS = 6  # tiles whose sums stay in registers together
@@ -78,7 +79,7 @@ def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     like = x.new_empty(outputs, 3, 3, inputs).movedim(-1, 1)
     if not _pays(x, like) or 2 * total < max(inputs, outputs):  # 36 sums a filter would outweigh the tiles
         patches = pad(x.movedim(1, -1), (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1)
-        by_tap = grad.movedim(1, -1).reshape(-1, outputs).T @ patches.reshape(-1, 9 * inputs)
+        by_tap = multiply(grad.movedim(1, -1).reshape(-1, outputs).T, patches.reshape(-1, 9 * inputs))
         return by_tap.view(outputs, 3, 3, inputs).movedim(-1, 1)
     x, grad = (each.movedim(1, -1).contiguous() for each in (x, grad))
     piece = _ROWS * math.ceil(min(total, max(_TILES, inputs)) / _ROWS)

@@ -60,9 +60,7 @@ _SAME_IN_TORCH: dict[str, Kernel] = {
 for op_type, function in _SAME_IN_TORCH.items():
     register_function(op_type, function)
 
-register_function(
-    "Silu", lambda x: passes.mapped(passes.silu, x, x.dtype) if passes.suits(x) else F.silu(x), FUSED_DOMAIN
-)
+register_function("Silu", passes.silu, FUSED_DOMAIN)
 register_function("Max", lambda *terms: reduce(torch.maximum, terms))
 register_function("Min", lambda *terms: reduce(torch.minimum, terms))
 register_function("Sum", lambda *terms: reduce(torch.add, terms))

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qforge.core.graph import FUSED_DOMAIN, attribute
-from qforge.engine.compiled import winograd
+from qforge.engine import products
+from qforge.engine.compiled import depthwise, winograd
 from qforge.engine.ops import layout
 from qforge.engine.ops.registry import Kernel, Unsupported, register_function, register_op
 from qforge.engine.ops.static import explicit_pads, per_axis, static_shape
 
-register_function("FullyConnected", F.linear, FUSED_DOMAIN)
+register_function("FullyConnected", products.linear, FUSED_DOMAIN)
 
 
 @register_op("MatMul")
@@ -49,7 +50,7 @@ def conv(node: ir.Node) -> Kernel:
     groups = attribute(node, "group", 1)
     begins, ends = explicit_pads(node, rank)
 
-    _, channels, *taps = static_shape(node.inputs[1])
+    outputs, channels, *taps = static_shape(node.inputs[1])
     if set(taps) == {1} and max(strides) > 1 and channels < 16:
         # For these, oneDNN's weight gradient writes past its buffer and crashes the process.
         kept = tuple(slice(None, None, stride) for stride in (1, 1, *strides))
@@ -58,11 +59,16 @@ def conv(node: ir.Node) -> Kernel:
         )
     if winograd.fits(node):
         return winograd.convolve
-    if begins == ends:
-        return lambda x, weight, bias=None: convolve(x, weight, bias, strides, begins, dilations, groups)
-    return lambda x, weight, bias=None: convolve(
-        layout.pad(x, begins, ends), weight, bias, strides, 0, dilations, groups
-    )
+    if taps == [1, 1] and {groups, *strides} == {1} and not any([*begins, *ends]):
+        return products.pointwise
+
+    def padded(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, pads = (x, begins) if begins == ends else (layout.pad(x, begins, ends), (0,) * rank)
+        if rank == 2 and channels == 1 and groups == outputs > 1:
+            return depthwise.convolve(x, weight, bias, strides, pads, dilations)
+        return convolve(x, weight, bias, strides, pads, dilations, groups)
+
+    return padded
 
 
 @register_op("ConvTranspose")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qforge.core.graph import attribute, shape_of
+from qforge.engine.products import add_product
 
 
 class _Stretch(NamedTuple):
@@ -48,7 +49,7 @@ class ShiftedProducts:
                 ]
                 for far in (0, 1)
             )
-            total.addmm_(here.reshape(-1, channels).T, there.reshape(-1, channels))
+            add_product(total, here.reshape(-1, channels).T, there.reshape(-1, channels))
 
     def total(self) -> Tensor:
         """[width, width], with a patch's taps in order and each tap's channels together."""

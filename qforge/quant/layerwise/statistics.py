@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qforge.engine.compiled.passes import by_rows
 from qforge.engine.compiled.winograd import weight_gradient
+from qforge.engine.products import add_product, is_quicker, multiply
 from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.layerwise.shifts import ShiftedProducts
 
@@ -40,6 +42,7 @@ class Accumulator:
         self._matrix = matrix
         self._weight = weight
         self._bias = bias.view(matrix.groups, 1, -1)
+        self._panel = _PANEL if weight.is_cpu else matrix.width  # on a GPU, launches cost more than products
         self._means: list[tuple[Tensor, Tensor]] = []
         self._origin: Tensor | None = None
         self._xx = weight.new_zeros(0 if shifted else len(weight), matrix.width, matrix.width)
@@ -62,14 +65,14 @@ class Accumulator:
         if self._origin is None:  # subtracting a rough mean first avoids cancellation in FP32
             self._origin = patches.mean(1, keepdim=True)
         patches -= self._origin
+        inputs = by_rows(patches.mT) if is_quicker(patches, *patches.shape[1:], _PANEL) else patches.mT
         self._counts[half] += patches.shape[1]
         self._x[half] += patches.sum(1, keepdim=True)
         self._e[half] += error.sum(2, keepdim=True)
-        self._ex[half].baddbmm_(error, patches)
-        rows = _PANEL if patches.is_cpu else self._matrix.width  # on a GPU, launches cost more than products
-        for start in range(0, self._matrix.width, rows):
-            stop = start + rows
-            self._xx[:, start:stop, :stop].baddbmm_(patches[..., start:stop].mT, patches[..., :stop])
+        add_product(self._ex[half], error, patches)
+        for start in range(0, self._matrix.width, self._panel):
+            stop = start + self._panel
+            add_product(self._xx[:, start:stop, :stop], inputs[:, start:stop], inputs[:, :stop].mT)
 
     def add_images(self, x: Tensor, error: Tensor, half: int) -> None:
         """Every patch of a batch of the layer's input. `error` has the shape of its output."""
@@ -86,8 +89,8 @@ class Accumulator:
         """`pooled_weight` adds the covariances of the samples' means to those of the patches."""
         count = sum(self._counts)
         xx = self.shifted.total()[None] if self.shifted else self._xx
-        for start in () if self.shifted else range(_PANEL, self._matrix.width, _PANEL):
-            xx[:, :start, start : start + _PANEL] = xx[:, start : start + _PANEL, :start].mT
+        for start in () if self.shifted else range(self._panel, self._matrix.width, self._panel):
+            xx[:, :start, start : start + _PANEL] = by_rows(xx[:, start : start + _PANEL, :start].mT)
         x, e = self._x.sum(0) / count, self._e.sum(0) / count
         halves = [
             (self._ex[half] - self._e[half] * x - e * self._x[half] + e * x * self._counts[half]) / count
@@ -108,4 +111,4 @@ class Accumulator:
         return Statistics(count, input_mean, xx, error_mean, ee, halves[0] + halves[1], halves[0] - halves[1])
 
     def _error(self, patches: Tensor, wanted: Tensor) -> Tensor:
-        return wanted - self._bias - self._matrix.by_group(patches @ self._weight.mT)
+        return wanted - self._bias - self._matrix.by_group(multiply(patches, self._weight.mT))
