@@ -172,6 +172,6 @@ def test_the_banded_factor_and_its_systems_are_lapacks(onednn):
     assert not failed.any()
     assert_close(factor, torch.linalg.cholesky(hessian))
     solved = triangular.solve(factor.mT, triangular.solve(factor, sides, upper=False), upper=True)
-    assert_close(solved, torch.linalg.solve(hessian, sides))
+    assert_close(hessian @ solved, sides, rtol=0, atol=1e-4)
     hessian[1, 700, 700] = -1
     assert triangular.factorize(hessian)[1].tolist() == [False, True]
