@@ -73,6 +73,13 @@ def test_builds_that_differ_are_never_averaged(tmp_path, compare):
     assert [(row["quant.weight_bits"], row["seeds"]) for row in rows] == [("8", "1"), ("4", "2"), ("4", "1")]
 
 
+@pytest.mark.parametrize(("typed", "column"), [("ax650", [None, None]), ("generic", ["generic", "ax650"])])
+def test_a_single_build_has_a_target_to_compare_with_a_sweeps(tmp_path, compare, typed, column):
+    recorded(tmp_path / "a_sweep/0", [f"target={typed}"], weight_bits=4)
+    recorded(tmp_path / "single", weight_bits=8)
+    assert [row.get("target") for row in compare().csv] == column
+
+
 def test_a_searchs_numbers_are_short_except_in_the_csv(tmp_path, compare):
     recorded(tmp_path / "0", ["damping=0.012345678901234"])
     swept(tmp_path / "1", ["damping=0.99995"], status=1)

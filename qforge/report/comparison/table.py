@@ -119,6 +119,8 @@ def _grouped(trials: Iterable[Trial], columns: Sequence[str]) -> list[list[Trial
 def _value(trial: Trial, key: str) -> str:
     if key == _CONTENTS and trial.sources:
         return hashlib.sha256(ascii(list(trial.sources.values())).encode()).hexdigest()[:8]
+    if key == "target" and key not in trial.overrides:  # a group, which no config records
+        return trial.settings.get("target_hardware", "").lower()
     return trial.overrides.get(key, trial.settings.get(key, ""))
 
 
