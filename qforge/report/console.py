@@ -80,7 +80,7 @@ class ConsoleSink(Sink):
         remedies = [each["overrides"] for each in metrics["diagnoses"] if each["overrides"]]
         falls_short = metrics.get("verdict", "good") != "good"
         if falls_short and remedies:
-            text, commands = "Build again, with this added to the command:", [shlex.join(remedies[0])]
+            text, commands = "Build again, with these settings added:", [shlex.join(remedies[0])]
         elif falls_short or not steps:
             text, commands = f"Open {folder / 'report.html'}, which shows the error of each layer.", []
         else:

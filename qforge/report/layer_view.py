@@ -90,7 +90,7 @@ class LayerView:
 
     @cached_property
     def worst(self) -> list[Row]:
-        """The layers with the most error of their own. Ops that only move data add none."""
+        """The layers with the most error of their own. Ops that only move data are left out."""
         ranked = sorted(
             (row.own_db, row.depth)
             for row in self.rows

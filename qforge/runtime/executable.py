@@ -53,7 +53,7 @@ class ShapeGroup:
         return self.variants[-1].batch
 
     def run(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Takes and returns the `Port.outer` form. It uses the largest batch that the samples fill first."""
+        """Samples and results are in their `Port.outer` form. The largest batch that fits is run first."""
         inputs, outputs = self.program.inputs, self.program.outputs
         results: list[Sample] = []
         while remaining := len(samples) - len(results):

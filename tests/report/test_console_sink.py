@@ -79,7 +79,7 @@ def test_the_summary_cuts_no_long_name_and_shows_the_worst_part(capsys, tmp_path
     ("verdict", "overrides", "ending"),
     [
         ("good", ["a=[1]"], "Next: Compile it.\n  cd 'my out'\n  make\n"),
-        ("degraded", ["a=[1]", "b=2"], "added to the command:\n  'a=[1]' b=2\n"),
+        ("degraded", ["a=[1]", "b=2"], "with these settings added:\n  'a=[1]' b=2\n"),
         ("broken", [], "Next: Open my out/report.html, which shows the error of each layer.\n"),
     ],
 )

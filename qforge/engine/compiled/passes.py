@@ -1,6 +1,6 @@
 """Elementwise work in one pass over memory, where torch takes four or more.
 
-A kernel sees its tensors as flat memory. Rounding and counting give the very bits of plain torch.
+A kernel sees its tensors as flat memory. Rounding and counting give exactly the same bits as plain torch.
 """
 
 import math
@@ -40,7 +40,7 @@ def parts_of(x: Tensor) -> int:
 
 
 def mapped(kernel: Kernel, x: Tensor, dtype: torch.dtype, *numbers: float) -> Tensor:
-    """What an elementwise kernel makes of `x`."""
+    """Applies an elementwise kernel to `x`."""
     y = torch.empty_like(x, dtype=dtype)
     kernel(parts_of(x), flat(x, y), flat(y, y), *map(float, numbers))
     return y
@@ -126,7 +126,7 @@ def histogram(values: Tensor, bins_per_unit: float, bins: int) -> Tensor:
 
 @Kernel
 def _count(code: Code, values: Array, counts: Array, bins_per_unit: Number, bins: Number) -> None:
-    """A Relu's zeros take turns on spare counters, as each would wait for the one before it."""
+    """A Relu's zeros are spread over spare counters, as increments of one counter wait for each other."""
     places = code.scratch(_RUN, kind=INT32)
     for run in code.share(
         (values.shape[0] + _RUN - 1) // _RUN, values.shape[0] // (_RUN * counts.shape[0]) + 1

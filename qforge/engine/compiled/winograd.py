@@ -53,7 +53,7 @@ def _pays(x: Tensor, weight: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a node that `fits`. It leaves to torch what would not pay."""
+    """For a node that `fits`. It falls back to torch where Winograd's method would not be faster."""
     return _Convolution.apply(x, weight, bias) if _pays(x, weight) else torch.conv2d(x, weight, bias, 1, 1)
 
 

@@ -16,7 +16,7 @@ _PANEL = 192  # rows of the covariance updated at a time; those above the diagon
 
 @dataclass(frozen=True)
 class Statistics:
-    """x is a patch of the layer's quantized input. The error is y − (W·x + b), all else in float."""
+    """x is a patch of the layer's quantized input. The error is y − (W·x + b), with float y, W and b."""
 
     count: int
     input_mean: Tensor

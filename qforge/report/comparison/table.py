@@ -14,7 +14,7 @@ from qforge.report.comparison.trials import Trial
 from qforge.report.figures import describe
 
 _NO_COLUMN = ("seed", "output_dir", "work_dir")
-_HANDED_OUT = ("quant.device",)  # by a sweep, to whichever trial comes next
+_HANDED_OUT = ("quant.device",)  # a sweep gives these to whichever trial comes next
 _NOTICEABLE = 1.02
 _CONTENTS = "model and data"
 
@@ -33,7 +33,7 @@ class Row:
 
     @cached_property
     def seeds(self) -> list[Trial]:
-        """A finished trial for each. A repeat would only make the spread look smaller."""
+        """One finished trial for each seed. A repeated seed would only make the spread look smaller."""
         return list({t.settings.get("seed"): t for t in self.trials if t.state == "finished"}.values())
 
     @property
@@ -44,7 +44,7 @@ class Row:
 
     @property
     def short_settings(self) -> dict[str, str]:
-        """A search draws numbers with more digits than anyone reads."""
+        """The settings, with the long random numbers of a search rounded to four digits."""
         return {
             key: f"{float(value):.4g}" if re.fullmatch(r"-?\d+\.\d{9,}(e[-+]?\d+)?", value) else value
             for key, value in self.settings.items()
