@@ -29,5 +29,5 @@ def _require_shapes_of_unknown_ops(graph: ir.Graph) -> None:
         listed = "".join(f"\n  {describe(node)}" for node in unknown)
         raise UserError(
             f"These nodes are not standard ONNX ops, and the shapes after them are unknown:{listed}\n"
-            "Export the model without them, or end it before them with output_names."
+            "Export the model without them, or cut it before them with output_names."
         )

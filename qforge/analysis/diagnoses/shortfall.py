@@ -60,10 +60,10 @@ def _of_activations(settings: QuantConfig, scheme: Scheme) -> Diagnosis:
     elif scheme.dictates_types or max(scheme.activation_bits) <= USUAL_BITS:
         remedy = (
             f"{scheme.name} has no wider type left. It needs a target with 16-bit integers and float, "
-            "such as ax650 or generic, or output_names to end the model before the layers that lose the most."
+            "such as ax650 or generic, or output_names to cut the model before the layers that lose the most."
         )
     else:
         remedy = (
-            "quant.precision_analysis=true names the layers; give those FP32, or end the model before them."
+            "quant.precision_analysis=true names the layers; give those FP32, or cut the model before them."
         )
     return Diagnosis("activations", f"{found} {remedy}")
