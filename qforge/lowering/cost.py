@@ -31,7 +31,7 @@ class Workload:
     vector_elements: np.ndarray
     weight_bytes: np.ndarray
     activation_bytes: np.ndarray
-    """To and from DDR, as the weights' are."""
+    """The activations' bytes to and from DDR."""
     bandwidth_limit: np.ndarray
 
 
@@ -96,11 +96,11 @@ def _vector_work(instruction: Instruction) -> float:
         return 0
     result = instruction.write
     elements = instruction.reads[0].size if instruction.kind in ("reduce", "rank") else result.size
-    # The narrowest stream sets the width: widening or narrowing codes is part of reading or writing them.
-    streams = [each for each in (*instruction.reads, result) if each.size >= elements]
+    # The narrowest operand sets the width: widening or narrowing codes is part of reading or writing them.
+    operands = [each for each in (*instruction.reads, result) if each.size >= elements]
     if instruction.kind == "lookup":
-        streams = [instruction.reads[0], result]
-    width = min(each.dtype.itemsize for each in streams)
+        operands = [instruction.reads[0], result]
+    width = min(each.dtype.itemsize for each in operands)
     if instruction.kind == "pool":  # one axis at a time, two elements a step
         return elements * width * max(1, sum(instruction.attributes["kernel"]) / 2)
     return elements * width

@@ -58,7 +58,7 @@ class Accumulator:
     low: float = -math.inf
     high: float = math.inf
     shape: Shape | None = None
-    """To view the result in."""
+    """The shape to view the result in."""
 
     def clamped(self, low: float, high: float) -> "Accumulator":
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))

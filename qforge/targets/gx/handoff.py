@@ -59,7 +59,7 @@ def write_handoff(build: Handoff, core: Core, compiler: VendorTool | None, folde
             )
         log = compiler.run(folder, "-m", CONFIG_FILE, log=log_file)
     finally:
-        if core is APUS:  # the user's data has served, but the config names the file
+        if core is APUS:  # Empty the user's data, but keep the file, since the config names it.
             (folder / _SAMPLES_FILE).write_text("")
     compiler.written(folder / settings["OUTPUT_FILE"])
     if config.gx.memory_info:

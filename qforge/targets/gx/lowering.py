@@ -38,7 +38,7 @@ def freeze(
     state_pairs: Mapping[str, str] | None = None,
     divides_first: Collection[ir.Node] = (),
 ) -> Frozen:
-    """Without a plan this is the check of the limits, which therefore cannot disagree with the real thing."""
+    """Without a plan this serves as the check of the limits, so that check always matches the export."""
     emit, failures = Emitter(core), {}
     to = Translation(emit, plan or QuantPlan(), divides_first)
     names = {value: emit.reserve(name_of(value)) for value in (*graph.inputs, *npu_outputs(graph))}

@@ -16,7 +16,7 @@ _NO_NEW_VALUES = ("Identity", "Reshape", "Transpose", "StridedSlice", "ConcatV2"
 _KEEP_Q = (*_NO_NEW_VALUES, "Sum")
 _MATCH_Q = ("Add", "Sub", "BiasAdd")
 _TABLES = ("Sigmoid", "Tanh")
-_SPARE_BITS = 1  # for what only gxnpuc has measured, and on a few samples
+_SPARE_BITS = 1  # headroom for tensors whose range only gxnpuc has measured, on a few samples
 
 
 def with_our_scales(

@@ -52,7 +52,7 @@ class Translation:
     _stored: dict[tuple[object, ...], Tensor] = field(default_factory=dict)
 
     def order_of(self, *values: ir.Value | None) -> Order:
-        """That of the largest computed tensor among `values`, as it would cost the most to move."""
+        """The axis order of the largest computed tensor among `values`, as it costs the most to move."""
         rank = max(len(shape_of(value)) for value in values)
         known = [self.held[v] for v in values if v in self.held and len(shape_of(v)) == rank]
         return max(known, key=lambda held: np.prod(held.tensor.shape)).order if known else plain(rank)
@@ -85,7 +85,7 @@ class Translation:
         return required(layer, 1), None if input_at(layer, 2) is None else required(layer, 2)
 
     def kernel(self, values: np.ndarray, layer: ir.Node | None) -> Tensor:
-        """The steps of an unrolled recurrence share theirs, where they were rounded alike."""
+        """Stores a weight once. An unrolled recurrence's time steps share it if they were rounded alike."""
         key = (values.shape, values.tobytes(), layer is None)
         if key not in self._stored:
             tensor = self._stored[key] = self.emit.constant(values, "weight")

@@ -54,7 +54,10 @@ def _grouped(to: Translation, layer: ir.Node, x: Tensor, kernel: np.ndarray, str
 def _convolve(
     to: Translation, layer: ir.Node | None, x: Tensor, kernel: np.ndarray, strides: Pair, *, depthwise: bool
 ) -> Tensor:
-    """A kernel that the core lacks is cut into tiles whose results add up; a stride, taken afterwards."""
+    """Splits a kernel that the core lacks into tiles and sums their results.
+
+    A stride that the core lacks is applied afterwards, by subsampling.
+    """
     emit = to.emit
     if x.shape[0] > emit.core.largest_batch:
         raise LimitBroken("batch")
