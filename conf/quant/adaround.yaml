@@ -1,7 +1,7 @@
 # @package quant
 # The solver, then learned rounding, a layer at a time.
 defaults: [minmax, _self_]
-calibration_method: MSE
+calibration_method: Fisher
 enable_rotation: true
 enable_adaround: true
 finetune_epochs: 200

@@ -1,7 +1,7 @@
 # @package quant
 # The cheapest mix of types that meets the goal in quant.auto.
 defaults: [minmax, _self_]
-calibration_method: MSE
+calibration_method: Fisher
 enable_balancing: true
 enable_solver: true
 enable_auto: true

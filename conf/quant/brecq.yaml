@@ -1,7 +1,7 @@
 # @package quant
 # The solver, then learned rounding and activation scales, a block at a time.
 defaults: [minmax, _self_]
-calibration_method: MSE
+calibration_method: Fisher
 enable_rotation: true
 enable_brecq: true
 finetune_epochs: 200

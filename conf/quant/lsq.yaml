@@ -1,7 +1,7 @@
 # @package quant
 # The solver, then learned weights, scales and zero points (LSQ+), a block at a time.
 defaults: [minmax, _self_]
-calibration_method: MSE
+calibration_method: Fisher
 enable_rotation: true
 enable_lsq: true
 finetune_epochs: 200

@@ -1,7 +1,7 @@
 # @package quant
 # BRECQ with activations left in float at random; meant for activations under 8 bits.
 defaults: [minmax, _self_]
-calibration_method: MSE
+calibration_method: Fisher
 enable_rotation: true
 enable_qdrop: true
 finetune_epochs: 200

@@ -13,5 +13,5 @@ hydra:
     n_trials: 24
     params:
       quant.auto.max_wide_macs: interval(0, 1)
-      quant.observer.error_power: interval(1.5, 4)
+      quant.calibration_method: choice(Fisher, MSE, MinMax)
       quant.enable_balancing: choice(false, true)

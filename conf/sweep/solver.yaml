@@ -12,7 +12,7 @@ hydra:
   sweeper:
     n_trials: 32
     params:
-      quant.observer.error_power: interval(1.5, 4)
+      quant.calibration_method: choice(Fisher, MSE, MinMax)
       quant.solver.damping: tag(log, interval(0.001, 0.3))
       quant.solver.scarcity_damping: interval(0, 3)
       quant.solver.restore_gain: interval(0, 1)

@@ -13,8 +13,8 @@ from qforge.core import events
 from qforge.core.graph import Sample
 from qforge.data import GroundTruth
 from qforge.data.objects.truth import Photo
-from qforge.tasks.boxes import MOST_KEPT, Boxes, overlaps
-from qforge.tasks.detection import CONFIDENT, Detection
+from qforge.tasks.boxes import CONFIDENT, MOST_KEPT, Boxes, overlaps
+from qforge.tasks.detection import Detection
 from qforge.tasks.outlines import Keypoints, Masks
 
 _LEAST_SCORE = 0.001

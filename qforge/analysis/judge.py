@@ -21,6 +21,7 @@ from qforge.core.graph import Sample, Samples, name_of
 from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.network import Network
+from qforge.quant.probing import OutputWeights
 from qforge.tasks import choose_task
 from qforge.tasks.classification import Classification
 from qforge.tasks.detection import Detection
@@ -60,6 +61,10 @@ class Purpose:
         if task is None and task_name == "auto" and labelled:
             task = Classification.recognise(evidence, told=True)
         return cls(original, state_pairs, task, find_parts(graph, state_pairs))
+
+    @property
+    def weights(self) -> OutputWeights:
+        return OutputWeights(self.parts, self.task)
 
 
 class Judge:

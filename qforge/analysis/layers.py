@@ -16,6 +16,7 @@ from qforge.core.operands import activations_read, sole_reader
 from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.network import Network, Tensors
 from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.flat_ends import EVERYTHING, Span, span_that_matters
 from qforge.quant.similarity import Similarity
 from qforge.runtime import simulator
 from qforge.runtime.program import Program
@@ -44,7 +45,27 @@ class Layer:
 class LayerError:
     layer: Layer
     output: ir.Value
+    span: Span
+    """What lies beyond it makes no difference to the next layer, so clipping it is no error."""
     similarity: Similarity = field(default_factory=Similarity)
+
+    def add(self, exact: np.ndarray, found: np.ndarray) -> None:
+        if self.span != EVERYTHING:
+            exact, found = exact.clip(*self.span), found.clip(*self.span)
+        self.similarity.add(exact, found)
+
+
+def empty_errors(layers: Sequence[Layer], plan: QuantPlan) -> dict[str, LayerError]:
+    """One for each tensor that these layers write."""
+
+    def scale_of(value: ir.Value) -> float:
+        return grid.scale if (grid := plan.tensor_grid(name_of(value))) else 0.0
+
+    return {
+        name_of(value): LayerError(layer, value, span_that_matters([value], scale_of))
+        for layer in layers
+        for value in layer.outputs
+    }
 
 
 def find_layers(nodes: Sequence[ir.Node], plan: QuantPlan) -> list[Layer]:
@@ -75,7 +96,7 @@ def layer_errors(
     program: Program | None = None,
 ) -> list[LayerError]:
     """`alone` feeds each layer the float model's tensors. A `program` is run in the simulator."""
-    errors = {name_of(value): LayerError(layer, value) for layer in layers for value in layer.outputs}
+    errors = empty_errors(layers, plan)
     run: Callable[[Sample, Tensors], Iterator[tuple[str, np.ndarray]]]
     if program is None:
         run = partial(_faked_alone if alone else _faked, network, FakeQuantized(network, plan), layers)
@@ -87,7 +108,7 @@ def layer_errors(
             [batch] = network.batches([sample])
             exact = network.forward(batch, keep=network.activations if alone else errors)
             for name, found in run(sample, exact):
-                errors[name].similarity.add(_array(exact[name]), found)
+                errors[name].add(_array(exact[name]), found)
             advance(1)
     return list(errors.values())
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qforge.analysis.distribution import Draw
-from qforge.analysis.layers import Layer, LayerError, find_layers, run_alone
+from qforge.analysis.layers import Layer, LayerError, empty_errors, find_layers, run_alone
 from qforge.core import events
 from qforge.core.graph import Sample, name_of, shape_of
 from qforge.core.plan import QuantPlan
@@ -48,10 +48,7 @@ def survey_layers(network: Network, plan: QuantPlan, samples: Sequence[Sample]) 
     if sum(math.prod(shape_of(value)) for value in network.activations.values()) > _LARGE_MODEL:
         samples = samples[:_SAMPLES_OF_A_LARGE_MODEL]
     layers, hooks = find_layers(network.nodes, plan), FakeQuantized(network, plan)
-    accumulated, own = (
-        {name_of(value): LayerError(layer, value) for layer in layers for value in layer.outputs}
-        for _ in range(2)
-    )
+    accumulated, own = empty_errors(layers, plan), empty_errors(layers, plan)
     draws: dict[str, Draw] = {}
     with events.progress("Comparing layers", len(samples)) as advance:
         for number, sample in enumerate(samples):
@@ -60,9 +57,9 @@ def survey_layers(network: Network, plan: QuantPlan, samples: Sequence[Sample]) 
             ):
                 values = _flat(exact)
                 if name in accumulated:
-                    accumulated[name].similarity.add(values, _flat(quantized))
+                    accumulated[name].add(values, _flat(quantized))
                 if alone is not None:
-                    own[name].similarity.add(values, _flat(alone))
+                    own[name].add(values, _flat(alone))
                 if values.dtype.kind == "f" and (draw := Draw.of(values, DRAWN_PER_SAMPLE)):
                     draws[name] = draws[name] + draw if name in draws else draw
             advance(1)

@@ -99,6 +99,7 @@ class QuantMethod(StrEnum):
     Percentile = "Percentile"
     MSE = "MSE"
     KL = "KL"
+    Fisher = "Fisher"
 
 
 class PrecisionAnalysisMethod(StrEnum):

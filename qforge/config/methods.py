@@ -37,8 +37,9 @@ class ObserverSettings:
     )
     error_power: float = setting(2.0, "MSE: the power of the error that is minimised.", minimum=1, maximum=8)
     candidates: int = setting(
-        100, "MSE and KL: how many values are tried for each end of a range.", minimum=2, maximum=1000
+        100, "MSE, KL and Fisher: how many values are tried for each end of a range.", minimum=2, maximum=1000
     )
+    gradient_samples: int = setting(32, "Fisher: the most samples whose gradients are taken.", minimum=1)
     bins: int = setting(
         8192, "The histogram's bins on each side of zero.", choices=[2**n for n in range(8, 17)]
     )

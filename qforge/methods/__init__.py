@@ -5,6 +5,7 @@ from qforge.methods import (
     bias_correction,
     easy_quant,
     equalizers,
+    fisher_ranges,
     lsq,
     observers,
     rotation,
@@ -12,5 +13,6 @@ from qforge.methods import (
 )
 
 __all__ = [
-    "adaround", "bias_correction", "easy_quant", "equalizers", "lsq", "observers", "rotation", "solver",
+    "adaround", "bias_correction", "easy_quant", "equalizers", "fisher_ranges",
+    "lsq", "observers", "rotation", "solver",
 ]  # fmt: skip

@@ -32,6 +32,7 @@ class LeastError(HistogramObserver):
     def search(self, centres: np.ndarray, counts: np.ndarray, dtype: IntType) -> tuple[float, float]:
         constants = self.settings.observer
         values, weights = (torch.from_numpy(array[counts > 0]).float() for array in (centres, counts))
+        values = values.clamp(self.low, self.high)
         shrinks = np.linspace(1, 0, constants.candidates, endpoint=False).tolist()
         unit = max(-self.low, self.high)  # errors are raised to a power: keep them near 1
 

@@ -47,7 +47,10 @@ def find_plan(
             _qualify_map_goal(-goal.least["map_change"], boxes.boxes.margin, is_reported=not data.search)
         settings = replace(settings, layer_configs=outcome.layer_configs)
     else:
-        outcome = Outcome(quantize(network, data.feeds, settings, scheme, config.seed, work_folder))
+        weights = judges.final.purpose.weights
+        outcome = Outcome(
+            quantize(network, data.feeds, settings, scheme, config.seed, work_folder, None, weights)
+        )
     if settings.check and not scheme.dictates_types:
         check_types(network.model.graph, outcome.plan, settings, scheme)
     return network, outcome
@@ -72,7 +75,7 @@ class Referee:
         """With `needs_all`, no draft is judged on just a few samples: their mAP would be noise."""
         self._judge, self._network, self._needs_all = judge, network, needs_all
         self.samples = len(judge.samples)
-        self.tensors = [part.tensor for part in judge.purpose.parts]
+        self.weights = judge.purpose.weights
 
     def scores(self, plan: QuantPlan, quick: bool = False) -> Scores:
         judge, state = self._judge, self._judge.purpose.state_pairs

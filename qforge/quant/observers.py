@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from copy import copy
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ class Observer(Method):
     """Min/max, and the base of every other method: override `update`, `range` or both."""
 
     chosen_by = "quant.calibration_method"
+    weighs: ClassVar[bool] = False
+    """Whether `weigh` is to be called, which takes a backward pass."""
 
     def __init__(self, settings: QuantConfig) -> None:
         super().__init__(settings)
@@ -53,6 +56,15 @@ class Observer(Method):
 
     def update(self, values: Tensor) -> None:
         """Takes in one batch, flattened and on the device. `low` and `high` already cover it."""
+
+    def weigh(self, values: Tensor, gradient: Tensor) -> None:
+        """After `update`: a batch of samples, with the gradient of a random direction in the outputs."""
+
+    def within(self, low: float, high: float) -> Self:
+        """This observer, as if it had seen the values clipped to that span."""
+        clipped = copy(self)
+        clipped.low, clipped.high = max(self.low, low), min(self.high, high)
+        return clipped
 
     def _gathered(self) -> dict[str, np.ndarray]:
         """The state that `observe` has built up, as arrays for `_adopt`."""

@@ -12,6 +12,7 @@ from qforge.quant.annotate import Annotation
 from qforge.quant.layerwise.method import LayerMethod
 from qforge.quant.method import chosen_methods
 from qforge.quant.placement import place_types
+from qforge.quant.probing import ALL_OUTPUTS, OutputWeights
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
 from qforge.quant.ties import break_ties
@@ -26,6 +27,7 @@ def quantize(
     seed: int = 0,
     work_folder: Path | None = None,
     annotation: Annotation | None = None,
+    weights: OutputWeights = ALL_OUTPUTS,
 ) -> QuantPlan:
     """The graph passes must have run already. Caches that do not fit in memory go to `work_folder`.
 
@@ -35,7 +37,7 @@ def quantize(
     reconstruction = Reconstruction(network, annotation, settings, seed)
     plan = annotation.plan
     if plan.groups or not scheme.computes_in_half:
-        calibrate_ranges(network, annotation, samples, settings)
+        calibrate_ranges(network, annotation, samples, settings, weights)
     fixed = unclipped_groups(network.model.graph, annotation)
     for method in chosen_methods(settings, LayerMethod):
         method(settings).refine_grids(network, plan, samples, fixed, seed)

@@ -18,7 +18,9 @@ from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Watch
 from qforge.frontend.attention import MASK_MAGNITUDE
 from qforge.quant.annotate import Annotation
+from qforge.quant.flat_ends import Span, span_that_matters
 from qforge.quant.observers import Observer, SharedObservations, grid_for, observer_class
+from qforge.quant.probing import ALL_OUTPUTS, OutputWeights, Probe
 from qforge.quant.protection import meanings
 
 _MASKED = MASK_MAGNITUDE / 2  # no real logit goes this far below zero
@@ -40,30 +42,43 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
 
 
 def calibrate_ranges(
-    network: Network, annotation: Annotation, samples: Samples, settings: QuantConfig
+    network: Network,
+    annotation: Annotation,
+    samples: Samples,
+    settings: QuantConfig,
+    weights: OutputWeights = ALL_OUTPUTS,
 ) -> None:
     if not annotation.calibrated:
-        Ranges(network, samples, settings).calibrate(annotation)
+        Ranges(network, samples, settings, weights).calibrate(annotation)
 
 
 class Ranges:
     """Observes each set of tensors once, however many annotations it is asked to calibrate."""
 
-    def __init__(self, network: Network, samples: Samples, settings: QuantConfig) -> None:
-        self._network, self._samples, self._settings = network, samples, settings
+    def __init__(
+        self, network: Network, samples: Samples, settings: QuantConfig, weights: OutputWeights = ALL_OUTPUTS
+    ) -> None:
+        self._network, self._samples, self._settings, self._weights = network, samples, settings, weights
         graph = network.model.graph
         self._whole = meanings.whole_numbers(graph)
         self._near_whole = self._whole | meanings.origins(meanings.rounded_to_whole(graph), SHARES_GRID)
         self._masked = {value for value in meanings.masked_logits(graph) if value.const_value is None}
         self._infinite = meanings.may_be_infinite(graph)
         self._observers: dict[Sources, Observer] = {}
-        self._grids: dict[tuple[Sources, IntType], Grid] = {}
+        self._grids: dict[tuple[Sources, IntType, Span], Grid] = {}
 
     def calibrate(self, annotation: Annotation) -> None:
         self.observe(annotation)
         groups = annotation.plan.groups
+
+        def scale_of(value: ir.Value) -> float:
+            if (group := annotation.plan.tensors.get(name_of(value))) is None:
+                return 0.0
+            observer = self._observers[tuple(annotation.sources[group])]
+            return grid_for(observer.low, observer.high, groups[group].dtype).scale
+
         for name, sources in annotation.sources.items():
-            key = tuple(sources), groups[name].dtype
+            key = tuple(sources), groups[name].dtype, span_that_matters(sources, scale_of)
             if key not in self._grids:
                 self._grids[key] = self._grid(*key, annotation.plan.datapath)
             groups[name] = self._grids[key]
@@ -79,8 +94,8 @@ class Ranges:
             methods |= {sources: Observer for name, sources in new.items() if name in unclipped}
             self._observers |= self._network.retrying(lambda: self._observe(methods))
 
-    def _grid(self, sources: Sources, dtype: IntType, datapath: Datapath) -> Grid:
-        observer = self._observers[sources]
+    def _grid(self, sources: Sources, dtype: IntType, span: Span, datapath: Datapath) -> Grid:
+        observer = self._observers[sources].within(*span)
         # At 16 bits, leaving room for larger values than calibration saw costs far less than clipping them.
         has_bits_to_spare = self._settings.protect and dtype.bits >= 16 and not datapath.snaps
         room = _HEADROOM if has_bits_to_spare and not all(map(_is_bounded, sources)) else 1
@@ -101,7 +116,22 @@ class Ranges:
             self._show(unseen)
             for sources, observer in unseen.items():
                 shared.keep(observer, [*map(name_of, sources)])
+        if weighing := {sources: each for sources, each in observers.items() if each.weighs}:
+            self._show_gradients(weighing)
         return observers
+
+    def _show_gradients(self, observers: Mapping[Sources, Observer]) -> None:
+        watching = defaultdict(list)
+        for sources, observer in observers.items():
+            for value in sources:
+                watching[name_of(value)].append(observer)
+
+        def see(name: str, tensor: Tensor, gradient: Tensor) -> None:
+            for observer in watching[name]:
+                observer.weigh(tensor, gradient)
+
+        probe = Probe(self._network, self._samples, self._settings, self._weights)
+        probe.show(watching, see, self._settings.observer.gradient_samples)
 
     @torch.no_grad()
     def _show(self, observers: Mapping[Sources, Observer]) -> None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+CONFIDENT = 0.25
+"""The score from which a box is shown to a user, by the usual convention."""
 MOST_KEPT = 100
 """In one picture, as COCO counts them."""
 _MOST_CANDIDATES = 1500

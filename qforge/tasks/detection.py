@@ -5,14 +5,12 @@ from typing import Self
 import numpy as np
 
 from qforge.core.graph import Sample
-from qforge.tasks.boxes import Boxes, overlaps
+from qforge.tasks.boxes import CONFIDENT, Boxes, overlaps
 from qforge.tasks.layouts import find_layout
 from qforge.tasks.layouts.layout import Layout
 from qforge.tasks.task import Evidence, Limits, Tally, Task
 from qforge.tasks.views import BoxView
 
-CONFIDENT = 0.25
-"""The score from which a box is shown to a user, by the usual convention."""
 _LEAST_MATCH = 0.05
 _UNMOVED = 0.85
 """From this IoU on, a picture does not call a box moved."""
@@ -26,6 +24,7 @@ class Detection(Task):
 
     def __init__(self, layout: Layout, batch: int) -> None:
         self.layout, self.reads, self._batch = layout, layout.reads, batch
+        self.weighs = layout.outputs if layout.has_weights else ()
 
     @classmethod
     def recognise(cls, evidence: Evidence, told: bool = False) -> Self | None:
@@ -47,6 +46,10 @@ class Detection(Task):
             count = len(kept) + new
             tally += Tally(count, float(kept.sum()), count - float(kept.sum()))
         return tally
+
+    def weights(self, exact: Sample) -> Sample:
+        pictures = [self.layout.weights(exact, image) for image in range(self._batch)]
+        return {name: np.stack([each[name] for each in pictures]) for name in self.weighs}
 
     def describe(self, tally: Tally) -> str:
         return f"the boxes ({self.layout.name}) agree to {tally.agreement:.1f}% in place, class and score"

@@ -112,6 +112,8 @@ class Task(ABC):
     """With a smaller `Tally.count` it cannot tell, and the outputs are judged as plain tensors."""
     reads: list[str]
     """The tensors that `compare` is given. The task speaks for the outputs among them."""
+    weighs: Sequence[str] = ()
+    """The outputs for which it has `weights`."""
 
     @classmethod
     @abstractmethod
@@ -121,6 +123,10 @@ class Task(ABC):
     @abstractmethod
     def compare(self, exact: Sample, found: Sample) -> Tally:
         """One sample, in the float model and in the quantized one."""
+
+    def weights(self, exact: Sample) -> Sample:
+        """How much an error counts in each element of those outputs, given one sample's float values."""
+        return {}
 
     def loss(self, tally: Tally) -> float:
         """What `limits` are held against."""

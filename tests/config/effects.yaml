@@ -75,6 +75,7 @@ quant.observer.percentile: quant/test_observers.py::test_percentile_is_numpys_qu
 quant.observer.error_power: methods/test_directions.py::test_a_higher_error_power_clips_less
 quant.observer.candidates: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.observer.bins: quant/test_quantize.py::test_each_setting_changes_the_plan
+quant.observer.gradient_samples: methods/test_fisher_ranges.py::test_the_number_of_gradient_samples_changes_the_ranges
 quant.observer.softmax_depth: quant/test_ranges.py::test_a_mask_saturates_and_does_not_widen_the_logits_range
 quant.equalization.sweeps: quant/test_quantize.py::test_each_setting_changes_the_plan
 quant.equalization.max_gain: methods/test_equalizers.py::test_no_channel_moves_by_more_than_max_gain

@@ -16,14 +16,22 @@ from qforge.core.plan import IntType, LayerWeights, QuantPlan
 from qforge.engine.network import Network
 from qforge.quant.annotate import Annotation
 from qforge.quant.auto.choices import Choices, Mix
+from qforge.quant.probing import ALL_OUTPUTS, OutputWeights
 from qforge.quant.ranges import Ranges
 from qforge.quant.weights import round_to_nearest, settle_bias, snap_grids
 
 
 class Drafts:
-    def __init__(self, network: Network, choices: Choices, samples: Samples, settings: QuantConfig) -> None:
+    def __init__(
+        self,
+        network: Network,
+        choices: Choices,
+        samples: Samples,
+        settings: QuantConfig,
+        weights: OutputWeights = ALL_OUTPUTS,
+    ) -> None:
         self._choices, self._settings = choices, settings
-        self._ranges = Ranges(network, samples, settings)
+        self._ranges = Ranges(network, samples, settings, weights)
         self._nearest: dict[tuple[ir.Node, IntType], LayerWeights] = {}
 
     def observe_for_every_mix(self) -> None:

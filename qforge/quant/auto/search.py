@@ -20,9 +20,9 @@ from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.goal import Goal, Scores, affordable_budgets, describe
 from qforge.quant.auto.ladder import Ladder, Prices
 from qforge.quant.auto.sensitivity import Noise, measure_noise, noise_of
+from qforge.quant.probing import OutputWeights, Probe
 from qforge.quant.protection.structure import USUAL_BITS
 from qforge.quant.quantize import quantize
-from qforge.quant.seeds import seeded
 
 _RETRIES = 2
 _NEAR_DB = 3.0
@@ -34,8 +34,8 @@ class Referee(Protocol):
     """What the search needs from `analysis.judge`, which it may not import."""
 
     samples: int
-    tensors: list[str]
-    """The parts of the outputs, whose noise the search should lower."""
+    weights: OutputWeights
+    """Which errors in the outputs the search should lower."""
 
     def scores(self, plan: QuantPlan, quick: bool = False) -> Scores:
         """`quick` allows it to use only some of its samples."""
@@ -73,7 +73,7 @@ class Search:
         self._network, self._samples, self._settings, self._scheme = network, samples, settings, scheme
         self._goal, self._referee, self._seed, self._work_folder = goal, referee, seed, work_folder
         self._choices = Choices(network.model.graph, settings, scheme)
-        self._drafts = Drafts(network, self._choices, samples, settings)
+        self._drafts = Drafts(network, self._choices, samples, settings, referee.weights)
         latency = scheme.latency_ms if "latency_ms" in goal.budgets else None  # it compiles the model
         self._accountant = Accountant(network.model, self._choices.floor, latency)
         self._budgets = affordable_budgets(goal, self._narrowest) if goal.budgets else {}
@@ -183,15 +183,10 @@ class Search:
     def _ladder(self, sees_weights: bool) -> Ladder:
         if not self._noise:
             self._drafts.observe_for_every_mix()
-            with seeded(self._seed, "Sensitivity"):
-                self._noise = measure_noise(
-                    self._network,
-                    self._choices,
-                    self._drafts,
-                    self._samples,
-                    self._referee.tensors,
-                    self._settings,
-                )
+            probe = Probe(self._network, self._samples, self._settings, self._referee.weights)
+            self._noise = self._network.retrying(
+                lambda: measure_noise(probe, self._choices, self._drafts, self._settings)
+            )
         noise = {
             source: each for source, each in self._noise.items() if sees_weights or source.part != "weight"
         }

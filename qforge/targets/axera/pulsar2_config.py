@@ -91,6 +91,7 @@ def pulsar2_config(
 
 def _calibration_settings(config: BuildConfig) -> dict[str, str]:
     method = config.quant.calibration_method
+    method = "MSE" if method == QuantMethod.Fisher else method  # the nearest that Pulsar2 has
     return {
         "calibration_method": method if method in QuantMethod.__members__ else "MinMax",
         "conv_bias_data_type": config.quant.conv_bias_data_type,

@@ -25,6 +25,14 @@ from qforge.tasks.layouts.layout import (
     grid_of,
     pyramid_with,
 )
+from qforge.tasks.layouts.weights import (
+    PER_SIDE,
+    class_weights,
+    place_weights,
+    relative_to,
+    weights_around_cells,
+    weights_of_extras,
+)
 from qforge.tasks.outlines import Keypoints, Masks
 from qforge.tasks.task import Evidence
 
@@ -70,6 +78,18 @@ class _Pyramid:
     def table(self, results: Sample, image: int) -> np.ndarray:
         return np.vstack([np.hstack([each.rows(results, image) for each in maps]) for maps in self.levels])
 
+    def maps_of(self, table: np.ndarray, results: Sample) -> Sample:
+        """The reverse of `table`: for one picture, an array in the shape of each output."""
+        arrays, first = {}, 0
+        for maps in self.levels:
+            for each, columns in zip(maps, self.branches, strict=True):
+                arrays[each.output] = array = np.empty(results[each.output].shape[1:], np.float32)
+                cells = np.moveaxis(array, each.cell_axes, range(len(each.cell_axes)))
+                count = array.size // each.channels
+                cells[...] = table[first : first + count, columns].reshape(cells.shape)
+            first += count
+        return arrays
+
     @property
     def branches(self) -> list[range]:
         """The columns that each gives the table."""
@@ -97,6 +117,19 @@ class AnchoredHeads(Layout):
         extras = table[places, anchors, end:] if self.outline else None
         return suppress(candidates(corners, rows[:, 5:] * rows[:, 4:5], least, extras))
 
+    def weights(self, results: Sample, image: int) -> Sample:
+        assert self.classes
+        table, end = self.pyramid.table(results, image), 5 + self.classes
+        rows = table.reshape(3 * len(table), -1)
+        chances = sigmoid(rows[:, :end]) if self.are_logits else rows[:, :end]
+        scores = chances[:, 5:] * chances[:, 4:5]
+        places = place_weights(scores)
+        # A box's side is the square of a probability, and its centre is taken to matter as much.
+        weights = np.hstack([np.tile(places * 2 * PER_SIDE, 4), places, class_weights(scores)])
+        weights *= relative_to(chances, self.are_logits)
+        weights = np.hstack([weights, places * weights_of_extras(rows[:, end:])])
+        return self.pyramid.maps_of(weights.reshape(table.shape), results)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FreeHeads(Layout):
@@ -122,6 +155,20 @@ class FreeHeads(Layout):
             corners = (np.tile(cells[:, :2] + 0.5, 2) + sides * (-1, -1, 1, 1)) * cells[:, 2:]
         return suppress(candidates(corners, scores, least, self._extras(rows, cells)))
 
+    def weights(self, results: Sample, image: int) -> Sample:
+        table, squash = self.pyramid.table(results, image), sigmoid if self.are_logits else np.asarray
+        box, chances, weights = table[:, self.box], squash(table[:, self.scores]), np.zeros_like(table)
+        objectness = np.float32(1) if self.objectness is None else squash(table[:, [self.objectness]])
+        places = place_weights(chances * objectness)
+        weights[:, self.scores] = class_weights(chances * objectness) * relative_to(chances, self.are_logits)
+        weights[:, self.extras] = places * weights_of_extras(table[:, self.extras])
+        if self.objectness is None:
+            weights[:, self.box] = places * _weights_of_distances(box) * PER_SIDE
+        else:
+            weights[:, self.box] = places * weights_around_cells(box) * PER_SIDE
+            weights[:, [self.objectness]] = places * relative_to(objectness, self.are_logits)
+        return self.pyramid.maps_of(weights, results)
+
     def _extras(self, rows: np.ndarray, cells: np.ndarray) -> np.ndarray | None:
         if not isinstance(outline := self.outline, Keypoints):
             return rows[:, self.extras] if outline else None
@@ -129,6 +176,17 @@ class FreeHeads(Layout):
         offsets = 2 * points[..., :2] if len(self.box) > 4 else points[..., :2] + 0.5  # YOLOv8's, or 26's
         placed = (offsets + cells[:, None, :2]) * cells[:, None, 2:]
         return np.concatenate([placed, sigmoid(points[..., 2:])], -1).reshape(len(rows), outline.width)
+
+
+def _weights_of_distances(box: np.ndarray) -> np.ndarray:
+    """Each column is the distance to one side of the box, or the logit of one bin of that distance."""
+    slopes, distances = np.ones_like(box)[..., None], box
+    if box.shape[1] > 4:
+        bins = softmax(box.reshape(-1, 4, _BINS))
+        distances = bins @ np.arange(_BINS)
+        slopes = bins * np.abs(np.arange(_BINS) - distances[..., None])
+    sides = np.tile(distances[:, :2] + distances[:, 2:], 2).clip(1)
+    return (slopes / sides[..., None]).reshape(box.shape)
 
 
 def raw_heads(evidence: Evidence, size: Size) -> Iterator[Layout]:

@@ -19,6 +19,7 @@ MOST_QUERIES = 1000
 MOST_OUTPUTS = 6
 """Only so many are tried in every order."""
 
+_LEAST_SIDE = 8
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 
 
@@ -38,6 +39,14 @@ class Layout(ABC):
     @abstractmethod
     def decode(self, results: Sample, image: int, least: float) -> Boxes:
         """The final boxes of one picture of the batch, down to a least score."""
+
+    @property
+    def has_weights(self) -> bool:
+        return type(self).weights is not Layout.weights
+
+    def weights(self, results: Sample, image: int) -> Sample:
+        """For each of `outputs`, how much an error in each element of one picture counts."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,12 @@ class BoxForm:
 
     def corners(self, boxes: np.ndarray) -> np.ndarray:
         return (boxes if self.are_corners else corners_of(boxes)) * np.array(self.unit, np.float32)
+
+    def weights(self, boxes: np.ndarray) -> np.ndarray:
+        """For each column, the share of the box's side that a change of 1 makes."""
+        corners = self.corners(boxes)
+        sides = np.tile(corners[:, 2:] - corners[:, :2], 2).clip(_LEAST_SIDE)
+        return np.array(self.unit, np.float32) / sides
 
 
 def unit_of(boxes: np.ndarray, size: Size) -> tuple[int, ...]:

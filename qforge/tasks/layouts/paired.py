@@ -20,6 +20,7 @@ from qforge.tasks.layouts.layout import (
     by_place,
     unit_of,
 )
+from qforge.tasks.layouts.weights import PER_SIDE, class_weights, place_weights, relative_to
 from qforge.tasks.task import Evidence
 
 
@@ -34,6 +35,21 @@ class Paired(Layout):
     needs_nms: bool = True
 
     def decode(self, results: Sample, image: int, least: float) -> Boxes:
+        boxes, scores = self._read(results, image)
+        found = candidates(self.form.corners(boxes), scores, least)
+        return suppress(found) if self.needs_nms else found
+
+    def weights(self, results: Sample, image: int) -> Sample:
+        boxes, scores = self._read(results, image)
+        places, chances = place_weights(scores), class_weights(scores) * relative_to(scores, self.are_logits)
+        if self.background is not None:  # it takes its share from the best class
+            chances[:, self.background] = chances.max(1) * self.are_logits
+        tables = places * self.form.weights(boxes) * PER_SIDE, chances
+        both = zip(self.outputs, tables, self.transposed, strict=True)
+        return {name: table.T if transposed else table for name, table, transposed in both}
+
+    def _read(self, results: Sample, image: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each place's box, and its probability for each class."""
         boxes, scores = (
             by_place(results[name], transposed)[image].astype(np.float32)
             for name, transposed in zip(self.outputs, self.transposed, strict=True)
@@ -42,8 +58,7 @@ class Paired(Layout):
             scores = sigmoid(scores) if self.background is None else softmax(scores)
         if self.background is not None:
             scores[:, self.background] = 0
-        found = candidates(self.form.corners(boxes), scores, least)
-        return suppress(found) if self.needs_nms else found
+        return boxes, scores
 
 
 def boxes_beside_scores(evidence: Evidence, size: Size) -> Iterator[Layout]:

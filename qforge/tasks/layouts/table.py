@@ -19,6 +19,14 @@ from qforge.tasks.layouts.layout import (
     find_masks,
     pyramid_with,
 )
+from qforge.tasks.layouts.weights import (
+    PER_SIDE,
+    class_weights,
+    place_weights,
+    relative_to,
+    weights_around_cells,
+    weights_of_extras,
+)
 from qforge.tasks.outlines import Keypoints, Masks
 from qforge.tasks.task import Evidence
 
@@ -43,13 +51,29 @@ class Table(Layout):
         # Few places have any score to speak of, so the others are dropped first.
         places = np.flatnonzero(table[:, 4 : 5 if self.has_objectness else self.end].max(1) >= least)
         rows = table[places].astype(np.float32)
-        scores = rows[:, 5 : self.end] * rows[:, 4:5] if self.has_objectness else rows[:, 4 : self.end]
+        scores = self._scores(rows)
         if isinstance(self.form, BoxForm):
             corners = self.form.corners(rows[:, :4])
         else:
             corners = around_cells(rows[:, :4], self.form[places])
         found = candidates(corners, scores, least, rows[:, self.end :] if self.outline else None)
         return suppress(found) if self.needs_nms else found
+
+    def weights(self, results: Sample, image: int) -> Sample:
+        rows = by_place(results[self.outputs[0]], self.transposed)[image].astype(np.float32)
+        scores, extras = self._scores(rows), rows[:, self.end :]
+        places = place_weights(scores)
+        if isinstance(self.form, BoxForm):
+            box = self.form.weights(rows[:, :4])
+        else:
+            box = weights_around_cells(rows[:, :4])
+        chances = np.hstack([places] * self.has_objectness + [class_weights(scores)])
+        chances *= relative_to(rows[:, 4 : self.end], are_logits=False)
+        table = np.hstack([places * box * PER_SIDE, chances, places * weights_of_extras(extras)])
+        return {self.outputs[0]: table.T if self.transposed else table}
+
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
+        return rows[:, 5 : self.end] * rows[:, 4:5] if self.has_objectness else rows[:, 4 : self.end]
 
 
 def one_table(evidence: Evidence, size: Size) -> Iterator[Layout]:

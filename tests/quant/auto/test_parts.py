@@ -13,7 +13,7 @@ from qforge.quant.auto.costs import Accountant, bit_operations, macs
 from qforge.quant.auto.drafts import Drafts
 from qforge.quant.auto.ladder import Ladder, Prices
 from qforge.quant.auto.sensitivity import Source, measure_noise
-from qforge.quant.seeds import seeded
+from qforge.quant.probing import Probe
 from tests.graphs import CPU, GENERIC, calibrated, parse, random_samples
 from tests.quant.auto.mixes import (
     AX650,
@@ -54,8 +54,7 @@ def test_predicted_noise_is_what_each_rounding_causes_alone():
     settings = QuantConfig(auto=AutoSettings(probes=400))
     choices = Choices(model.graph, settings, GENERIC)
     drafts = Drafts(network, choices, samples, settings)
-    with seeded(0, "test"):
-        noise = measure_noise(network, choices, drafts, samples, ["y"], settings)
+    noise = measure_noise(Probe(network, samples, settings), choices, drafts, settings)
     full = drafts.rough(choices.narrowest)
     assert len(noise) == 6 + 4 + 1
     for (node, part, _), predicted in noise.items():

@@ -96,8 +96,8 @@ def test_the_default_goal_is_a_good_verdict(chain):
 
 
 def test_a_budget_is_blamed_only_if_wider_types_would_reach_the_goal(chain, heard):
-    strict = auto(*chain, default_sqnr_db=37, default_wide_macs=0.25)
-    assert wide_layers(strict) == ["third"] and "max_wide_macs=0.25" in heard.warnings[-1]
+    strict = auto(*chain, default_sqnr_db=37, default_wide_macs=0.2)
+    assert wide_layers(strict) == [] and "max_wide_macs=0.2" in heard.warnings[-1]
     auto(*chain, sqnr_db=90, max_wide_macs=0.25)
     assert "cannot reach" in heard.warnings[-1] and "budget" not in heard.warnings[-1]
 
