@@ -106,7 +106,7 @@ _LANDMARKS = {
     "gx/model.h": "for the GX board, from gxnpuc",
     "gx/model.pb": "the model for gxnpuc, NationalChip's compiler",
     "cpu_part.onnx": "what the CPU runs after the chip",
-    "gx/samples.txt": "your own samples, which gxnpuc needs; emptied once it has run",
+    "gx/samples.txt": "samples for gxnpuc; empty unless you set gx.compiler=none",
     "axera/check_inputs/": "your own data, from compiler.input_sample_dir",
     ".qfx": "the integer program, for `qforge run`",
     "c/main.c": "the model in C99: cc -O2 c/*.c -lm -o model",
