@@ -10,7 +10,7 @@ export QFORGE_TEST_DATA
 IMAGENET_CALIBRATION ?= $(QFORGE_TEST_DATA)/data/imagenet-calib.tar
 IMAGENET_TEST ?= $(QFORGE_TEST_DATA)/data/imagenet-val.tar
 
-.PHONY: demo test lint compare study study-tables zoo gx-toolchain
+.PHONY: demo test lint compare study study-tables zoo gx-toolchain test-rockchip compare-rockchip
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m qforge quant=adaround target=ax650 $(ARGS)
@@ -57,6 +57,18 @@ zoo: $(VENV)/.installed
 # NationalChip's compiler, in an environment of its own: in qforge's cache, or in $(GX_TOOLCHAIN).
 gx-toolchain:
 	scripts/install_gx_toolchain.sh "$(GX_TOOLCHAIN)"
+
+# Installs Rockchip's toolkit in qforge's cache (5 GB). Without it, the tests that need it skip.
+test-rockchip: $(VENV)/.installed-dev
+	$(BIN)/qforge install-rknn
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/targets/rockchip $(ARGS)
+
+compare-rockchip: $(VENV)/.installed
+	$(BIN)/pip install --editable ".[experiments]"
+	$(BIN)/pip install --no-deps --requirement experiments/zoo/packages.txt
+	$(BIN)/qforge install-rknn
+	$(BIN)/python -m experiments.rockchip --data "$(QFORGE_TEST_DATA)/data" \
+		--detectors "$(QFORGE_TEST_DATA)/models" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("qforge needs Python 3.11 or newer: make PYTHON=python3.12")'

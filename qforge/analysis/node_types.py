@@ -19,6 +19,8 @@ from qforge.quant.precision import FP32, Precision, choose_precision
 def written_type(value: ir.Value, plan: QuantPlan) -> str:
     if value.name in plan.half_tensors:
         return "FP16"
+    if plan.has_only_a_range(value.name or ""):
+        return "fused"
     return _spelt(_type_of(plan.tensor_grid(name_of(value)))) if is_float(value) else str(value.dtype)
 
 
@@ -96,6 +98,8 @@ def _asked_and_got(
 
 def _read_as(node: ir.Node, index: int, plan: QuantPlan) -> str:
     edge = Edge(name_of(node), index)
+    if plan.has_only_a_range(name_of(node.inputs[index])):
+        return "fused"
     in_half = edge in plan.half_edges or name_of(node.inputs[index]) in plan.half_tensors
     return "FP16" if in_half and edge not in plan.edges else _spelt(_read_type(node, index, plan))
 

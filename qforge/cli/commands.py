@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -128,6 +129,16 @@ def copy_demo(arguments: list[str]) -> None:
     print(f"Copied the demo to {folder}: {', '.join(sorted(file.name for file in folder.iterdir()))}.")
 
 
+def install_rknn(arguments: list[str]) -> None:
+    parser = Parser("qforge install-rknn", "Install Rockchip's toolkit, in an environment of its own.")
+    parser.add_argument("--python", default=sys.executable, help="The Python to make it from: 3.10 to 3.12.")
+    python = parser.parse(arguments).python
+    from qforge.targets.rockchip.toolkit import install
+
+    with events.listening(Terminal()):
+        install(python)
+
+
 def version(arguments: list[str]) -> None:
     Parser("qforge version", "Print the version.").parse(arguments)
     print(f"qforge {metadata.version('qforge')}")
@@ -156,6 +167,7 @@ COMMANDS: dict[str, Callable[[list[str]], int | None]] = {
     "inspect": inspect,
     "init": init,
     "copy-demo": copy_demo,
+    "install-rknn": install_rknn,
     "op": op,
     "version": version,
     "--version": version,

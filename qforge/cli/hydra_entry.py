@@ -16,7 +16,7 @@ from qforge.core.errors import UserError, did_you_mean
 
 _USAGE = """\
 qforge [-m] [GROUP=NAME ...] [KEY=VALUE ...]
-       qforge build|check|compare|run|inspect|init|copy-demo|op|version ..."""
+       qforge build|check|compare|run|inspect|init|copy-demo|install-rknn|op|version ..."""
 
 _EVERYDAY_KEYS = (
     *("input", "input_shapes"),
@@ -40,15 +40,16 @@ keys for your own model (`qforge build --help` lists them all):
   The model gets (pixel - mean) / std, with pixels in 0..255: calibration.mean=[123.7,116.3,103.5]
 
 commands (each has its own --help):
-  build     build from a Pulsar2 or gxnpuc config and flags; its help lists the keys
-  check     validate a config, and a model against the target
-  compare   a table and a plot of several builds, or of a sweep
-  run       run a model on .bin files
-  inspect   print what a compiled model holds
-  init      write a starter config for a model
-  copy-demo copy the demo's model and data, to practise on
-  op        check, generate or debug an Ascend operator
-  version   print the version"""
+  build         build from a Pulsar2 or gxnpuc config and flags; its help lists the keys
+  check         validate a config, and a model against the target
+  compare       a table and a plot of several builds, or of a sweep
+  run           run a model on .bin files
+  inspect       print what a compiled model holds
+  init          write a starter config for a model
+  copy-demo     copy the demo's model and data, to practise on
+  op            check, generate or debug an Ascend operator
+  install-rknn  install the compiler for Rockchip's chips
+  version       print the version"""
 
 
 def run(arguments: list[str]) -> int:

@@ -21,7 +21,7 @@ _PARSERS = {
     ".toml": toml_text.parse,
     **dict.fromkeys((".prototxt", ".pbtxt", ".textproto", ".txtpb"), prototxt.parse),
 }
-_RUNS_CODE: tuple[Place, ...] = (("plugins",), ("eval", "metric"), ("gx", "compiler"))
+_RUNS_CODE: tuple[Place, ...] = (("plugins",), ("eval", "metric"), ("gx", "compiler"), ("rockchip", "python"))
 _MOST_UNKNOWN_KEYS = 100
 _STANDARD_INPUT = Path("<stdin>")
 

@@ -70,6 +70,10 @@ class HardwareType(StrEnum):
     LEO = "LEO"
     LEO_MPE = "LEO_MPE"
     APUS = "APUS"
+    RK3588 = "RK3588"
+    RK3576 = "RK3576"
+    RK3566 = "RK3566"
+    RV1106 = "RV1106"
     GENERIC = "GENERIC"
 
 

@@ -23,6 +23,7 @@ from qforge.config.enums import (
 from qforge.config.fields import setting
 from qforge.config.gx import GxConfig
 from qforge.config.methods import MethodSettings
+from qforge.config.rockchip import RockchipConfig
 
 __all__ = [
     "DEFAULT", "BuildConfig", "CSCMode", "CacheConfig", "CalibrationConfig", "CheckMode", "ColorSpace",
@@ -422,5 +423,6 @@ class BuildConfig:
     compiler: CompilerConfig = setting(CompilerConfig(), "How the program is scheduled and checked.")
     ascend: AscendConfig = setting(AscendConfig(), "For Huawei's Ascend chips.")
     gx: GxConfig = setting(GxConfig(), "For NationalChip's GX cores.")
+    rockchip: RockchipConfig = setting(RockchipConfig(), "For Rockchip's chips.")
     debug: DebugConfig = setting(DebugConfig(), "Extra files for debugging.")
     custom_ops: list[Any] = setting([], "Pulsar2's custom operators.")

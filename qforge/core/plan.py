@@ -142,6 +142,10 @@ class QuantPlan:
     def edge_grid(self, edge: Edge) -> Grid | None:
         return self.groups[self.edges[edge]] if edge in self.edges else None
 
+    def has_only_a_range(self, tensor: str) -> bool:
+        """Whether it has a group, for a vendor's compiler to read, although the chip does not round it."""
+        return tensor in self.groups and tensor not in self.tensors
+
     def requantizes(self, edge: Edge, tensor: str) -> bool:
         """Whether `edge` rounds `tensor` itself: it is a constant, is float, or is on another group."""
         return edge in self.edges and self.edges[edge] != self.tensors.get(tensor)

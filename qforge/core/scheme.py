@@ -44,6 +44,8 @@ class Scheme:
     """A custom op is handed off whole, for the user's own kernel, so nothing inside it is quantized."""
     narrow_ops: frozenset[str] = frozenset()
     """The op types that are not to be widened, as the vendor's compiler gets them wrong at 16 bits."""
+    stays_unrounded: Callable[[ir.Value], bool] | None = None
+    """Whether the chip hands a layer's result to its one reader as it is. The plan keeps only its range."""
 
     @property
     def computes_in_half(self) -> bool:

@@ -17,7 +17,7 @@ from qforge.lowering.settings import batch_limit
 from qforge.quant.auto.search import Outcome
 from qforge.quant.placement import place_types, wanted_precision
 from qforge.quant.precision import FP32
-from qforge.quant.protection.decoding import float_decoding
+from qforge.quant.protection.decoding import float_decoding, wide_decoding
 from qforge.quant.protection.magnitudes import magnitude_as_one_op, squared_pair
 from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs
 from qforge.quant.weights import round_to_nearest, settle_bias
@@ -46,7 +46,10 @@ def _with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) 
         or config.output_processors
         or any(processor.src_extra_shapes for processor in config.input_processors)
     )
-    if has_float or must_stay_whole or not (nodes := float_decoding(model.graph, settings.state_pairs)):
+    nodes = float_decoding(model.graph, settings.state_pairs)
+    if max(scheme.activation_bits) <= USUAL_BITS and not scheme.dictates_types:
+        nodes += wide_decoding(model.graph, settings.state_pairs)
+    if has_float or must_stay_whole or not nodes:
         return model
     with events.muted():  # the preflight has already warned about the user's entries
         precision = wanted_precision(model.graph, settings, scheme)

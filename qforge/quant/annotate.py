@@ -39,6 +39,12 @@ def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotati
         annotation.sources[name] = sources
         return name
 
+    for node, wanted in precision.items():
+        result = node.outputs[0]
+        if scheme.stays_unrounded and wanted.input != FP32 and scheme.stays_unrounded(result):
+            group(name_of(result), wanted.input, [result])
+            fused.add(result)
+
     for members in _sharing_classes(graph, settings.state_pairs):
         dtype = _class_type(members, precision, fused, default=IntType(settings.activation_bits, False))
         if dtype != FP32 and members[0] not in fused:

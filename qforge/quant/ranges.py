@@ -36,6 +36,8 @@ def unclipped_groups(graph: ir.Graph, annotation: Annotation) -> set[str]:
     exact = meanings.whole_numbers(graph) | meanings.coordinates(graph) | meanings.infinities(graph)
     for group, sources in annotation.sources.items():
         for value in sources:
+            if annotation.plan.has_only_a_range(name_of(value)):
+                groups.add(group)
             if _is_bounded(value) or value in exact or _softmax_of(value) or _is_averaged(value):
                 groups.add(group)
     return groups - {""}

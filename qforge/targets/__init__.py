@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from qforge.config.gx import GX_CORES
+from qforge.config.rockchip import ROCKCHIP_CHIPS
 from qforge.config.schema import BuildConfig, HardwareType
 from qforge.core.errors import UserError, did_you_mean
 
@@ -13,11 +14,17 @@ if TYPE_CHECKING:
 
 Factory = Callable[[BuildConfig], "Target"]
 
-_CLASSES = {"axera": "axera:AxeraTarget", "ascend": "ascend.target:AscendTarget", "gx": "gx:GxTarget"}
+_CLASSES = {
+    "axera": "axera:AxeraTarget",
+    "ascend": "ascend.target:AscendTarget",
+    "gx": "gx:GxTarget",
+    "rockchip": "rockchip.target:RockchipTarget",
+}
 VENDORS: dict[str, str] = {
     **{name: "axera" for name in HardwareType if name.startswith(("AX", "M"))},
     **{name: "ascend" for name in HardwareType if "ASCEND" in name},
     **dict.fromkeys(GX_CORES, "gx"),
+    **dict.fromkeys(ROCKCHIP_CHIPS, "rockchip"),
 }
 """For each chip, its vendor, after which the hand-off's folder is named."""
 

@@ -224,6 +224,8 @@ ascend.soc_version: targets/ascend/test_target.py::test_the_script_calls_atc_for
 ascend.operators: engine/test_custom_ops.py::test_on_ascend_they_are_calibrated_simulated_and_handed_off_whole
 ascend.missing_ops: targets/ascend/test_target.py::test_an_op_that_atc_lacks_is_handed_off_with_its_definition
 ascend.layer_cases: targets/ascend/test_target.py::test_layer_cases_cover_every_layer
+rockchip.python: targets/rockchip/test_handoff.py::test_a_crash_leaves_the_hand_off_and_no_board_file
+rockchip.time_limit: targets/rockchip/test_handoff.py::test_a_crash_leaves_the_hand_off_and_no_board_file
 gx.compiler: targets/gx/test_handoff.py::test_a_failing_compiler_is_explained
 gx.time_limit: targets/gx/test_handoff.py::test_a_failing_compiler_is_explained
 gx.memory_info: targets/gx/test_handoff.py::test_the_memory_table_is_printed_on_request

@@ -1,0 +1,1 @@
+"""Rockchip's NPUs, which are reached through its compiler, rknn-toolkit2."""
