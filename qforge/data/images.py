@@ -67,12 +67,13 @@ class ImageDecoder:
         channels = pixels.shape[-1]
         if self.bgr and channels >= 3:
             pixels = pixels[..., [2, 1, 0, 3][:channels]]
-        values = (pixels - self.mean) / self.std
+        planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))  # NumPy is slow along an axis of three
+        values = (planes - self.mean[:, None, None]) / self.std[:, None, None]
         if self.spec.dtype.kind in "biu":
             values = np.rint(values)
         return {
             self.spec.name: as_input_type(
-                values if self.channels_last else values.transpose(2, 0, 1), self.spec
+                values.transpose(1, 2, 0) if self.channels_last else values, self.spec
             )
         }
 

@@ -46,11 +46,13 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return products[0][None] if len(products) == 1 else torch.stack(products)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1) -> Tensor:
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """`total.baddbmm_`, or for two matrices `total.addmm_`. It has no gradient."""
-    if is_quicker(a, *a.shape[-2:], b.shape[-1]):
-        return total.add_(multiply(a, b), alpha=alpha)
-    return (total.addmm_ if total.ndim == 2 else total.baddbmm_)(a, b, alpha=alpha)
+    if not is_quicker(a, *a.shape[-2:], b.shape[-1]):
+        return total.addmm_(a, b) if total.ndim == 2 else total.baddbmm_(a, b)
+    for each, left, right in [(total, a, b)] if total.ndim == 2 else zip(total, a, b, strict=True):
+        each += _in_onednn(left, right)
+    return total
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

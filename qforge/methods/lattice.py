@@ -20,7 +20,7 @@ from qforge.engine.compiled.language import Array, Code
 from qforge.engine.compiled.passes import by_rows
 from qforge.engine.products import multiply
 
-PANEL, _CPU_PANEL = 128, 64
+PANEL, _CPU_PANEL = 256, 64
 _VECTORS = 128  # how many a thread rounds together, so that their panel stays in its L1 cache
 _DESCENDING = 48  # vectors per thread, so that their slopes stay in its cache while it reads H
 _BAND = 768

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from qforge.methods.lattice import PANEL, Panel
 
-_ROWS, _VECTORS = tl.constexpr(PANEL), tl.constexpr(16)
+_ROWS, _VECTORS = tl.constexpr(PANEL), tl.constexpr(8)
 _NO_FRACTION = tl.constexpr(1.5 * 2**23)  # FP32 holds only integers here: adding it rounds, ties to even
 _SIZES = ["width", "vectors", "problem_stride", "coupling_stride", "row_stride", "column_stride"]
 

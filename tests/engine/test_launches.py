@@ -72,5 +72,5 @@ def test_solving_resnet18_at_4_bits_on_128_images_takes_few_launches(tmp_path, m
             Network(model, device), random_samples(model, 1) * 128, settings, GENERIC, work_folder=tmp_path
         )
     print(launches.counts)
-    assert 0 < launches.counts["the solver"] < 8_000
-    assert launches.counts.total() < 14_000
+    assert 0 < launches.counts["the solver"] < 6_000
+    assert launches.counts.total() < 10_000

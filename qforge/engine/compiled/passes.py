@@ -90,7 +90,9 @@ def _silu_backward(code: Code, grad: Array, x: Array, result: Array) -> None:
 
 
 def by_rows(matrices: Tensor) -> Tensor:
-    """`contiguous` for a matrix or a batch of them. Torch's own is slow for those that lie by columns."""
+    """`contiguous` for one or more matrices on the CPU, where torch's is slow if they lie by columns."""
+    if not matrices.is_cpu:
+        return matrices
     if matrices.stride(-1) == 1 or not suits(matrices):
         return matrices.contiguous()
     given = matrices[None] if matrices.ndim == 2 else matrices

@@ -18,11 +18,12 @@ from torch.nn.functional import pad
 from qforge.core.graph import attribute, shape_of
 from qforge.engine.compiled.kernel import Kernel
 from qforge.engine.compiled.language import LANES, Array, Code, Number
-from qforge.engine.products import multiply
+from qforge.engine.products import add_product, multiply
 
 _A, _B = 0.625, 1.5  # the points are 0, ±A, ±B and infinity; these round less than ±1 and ±2
-_ROWS = 6  # tiles whose sums stay in registers together
-_TILES, _DEPTH = 18 * _ROWS, 32  # the tiles and input channels that a thread keeps in its cache
+# The tiles whose sums stay in registers together.
+_ROWS = 12 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 6
+_TILES, _DEPTH = 108, 32  # the tiles and input channels that a thread keeps in its cache
 _PIECE_ELEMENTS = 1 << 18  # of transformed tiles held at a time
 _FEWEST_CHANNELS, _FEWEST_TILES = 32, 12
 
@@ -84,13 +85,13 @@ def weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     x, grad = (each.movedim(1, -1).contiguous() for each in (x, grad))
     piece = _ROWS * math.ceil(min(total, max(_TILES, inputs)) / _ROWS)
     of_x, of_grad = (x.new_empty(36, piece, math.ceil(n / _DEPTH), _DEPTH) for n in (inputs, outputs))
-    sums = x.new_empty(36, outputs, inputs)
+    sums = x.new_zeros(36, outputs, inputs)
     for first in range(0, total, piece):
         count = min(piece, total - first)
         _evaluate_pixels(math.ceil(count / _ROWS), x, of_x.movedim(2, 0), first, count)
         _evaluate_gradients(math.ceil(count / _ROWS), grad, of_grad.movedim(2, 0), first, count)
         left, right = of_grad.flatten(2)[:, :count, :outputs], of_x.flatten(2)[:, :count, :inputs]
-        sums.baddbmm_(left.mT, right, beta=min(first, 1))
+        add_product(sums, left.mT, right)
     at_points = torch.stack(_of_taps(*torch.eye(3)), 1)
     by_tap = torch.kron(at_points, at_points) @ sums.flatten(1)
     return like.copy_(by_tap.view(3, 3, outputs, inputs).permute(2, 3, 0, 1))

@@ -97,6 +97,8 @@ class LayerFitter:
         """None if sampling `columns` patches is less work than `ShiftedProducts` on all of them."""
         if not winograd.fits(node) or matrix.slices > 1 or self._training < 2 or matrix.width < _WIDE:
             return None
+        if self._runner.network.device.type != "cpu":  # on a GPU, its many launches cost more than it saves
+            return None
         shifted, images = ShiftedProducts(node), self._training * shape_of(node.inputs[0])[0]
         sampled = min(columns, matrix.positions * self._training)
         return shifted if shifted.products * images < sampled * _PAIRS_OF_TAPS else None

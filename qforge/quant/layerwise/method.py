@@ -47,7 +47,7 @@ class LayerProblem:
 
     def adopt(self, fitted: Tensor, current: Tensor) -> Tensor:
         """As `towards`, but only where the fit gave a finite scale at which the bias still fits."""
-        usable = fitted.isfinite() & (fitted > self.least_scale)
+        usable = (fitted > self.least_scale) & (fitted < torch.inf)
         return torch.where(usable, self.towards(fitted, current), current)
 
     def towards(self, wanted: Tensor, current: Tensor) -> Tensor:
@@ -78,14 +78,18 @@ class LayerProblem:
     def spread(self, by_scale: Tensor) -> Tensor:
         """From one value for each scale to [problems, channels]. Any axes in front are kept."""
         matrix, front = self.matrix, by_scale.shape[:-1]
-        by_channel = by_scale.tile(matrix.groups * matrix.channels // by_scale.shape[-1])
-        by_group = by_channel.view(*front, matrix.groups, 1, -1)
+        sharing = matrix.groups * matrix.channels // by_scale.shape[-1]
+        by_group = (by_scale.tile(sharing) if sharing > 1 else by_scale).reshape(*front, matrix.groups, 1, -1)
         return by_group.expand(*front, -1, matrix.slices, -1).flatten(-3, -2)
 
     def collect(self, by_channel: Tensor, reduce: Callable[[Tensor, int], Tensor] = torch.sum) -> Tensor:
         """The reverse of `spread`: the total over all that share each scale."""
-        by_group = reduce(by_channel.unflatten(-2, (self.matrix.groups, -1)), -2)
-        return reduce(by_group.reshape(*by_channel.shape[:-2], -1, len(self.least_scale)), -2)
+
+        def total(values: Tensor) -> Tensor:
+            return reduce(values, -2) if values.shape[-2] > 1 else values.squeeze(-2)
+
+        by_group = total(by_channel.unflatten(-2, (self.matrix.groups, -1)))
+        return total(by_group.reshape(*by_channel.shape[:-2], -1, len(self.least_scale)))
 
 
 class LayerMethod(Method):

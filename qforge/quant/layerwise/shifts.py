@@ -11,10 +11,10 @@ from itertools import product
 from typing import NamedTuple
 
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from qforge.core.graph import attribute, shape_of
+from qforge.engine.compiled.passes import by_rows
 from qforge.engine.products import add_product
 
 
@@ -54,17 +54,16 @@ class ShiftedProducts:
     def total(self) -> Tensor:
         """[width, width], with a patch's taps in order and each tap's channels together."""
         assert self._sums is not None
-        uses = torch.zeros(*self._kernel, *self._kernel, len(self._boxes))
-        for number, box in enumerate(self._boxes):
+        channels = self._sums.shape[1]
+        pairs: dict[tuple[tuple[int, ...], tuple[int, ...]], list[Tensor]] = defaultdict(list)
+        for box, products in zip(self._boxes, self._sums, strict=True):
             for tap in product(*(stretch.taps for stretch in box)):
-                other = tuple(n + stretch.shift for n, stretch in zip(tap, box, strict=True))
-                uses[*tap, *other, number] = 0.5 if other == tap else 1
-        taps, channels = math.prod(self._kernel), self._sums.shape[1]
-        blocks = uses.view(taps**2, -1).to(self._sums.device) @ self._sums.flatten(1)
-        blocks = blocks.view(taps, taps, channels, channels)
-        total = blocks.new_empty(taps, channels, taps, channels)
-        torch.add(blocks.permute(0, 2, 1, 3), blocks.permute(1, 3, 0, 2), out=total)
-        return total.view(taps * channels, -1)
+                pairs[tap, tuple(n + s.shift for n, s in zip(tap, box, strict=True))].append(products)
+        total = self._sums.new_zeros(*self._kernel, channels, *self._kernel, channels)
+        for (tap, other), terms in pairs.items():
+            total[*tap, :, *other] = submatrix = sum(terms[1:], terms[0])
+            total[*other, :, *tap] = by_rows(submatrix.T)
+        return total.view(math.prod(self._kernel) * channels, -1)
 
 
 def _stretches(kernel: int, padding: int, size_in: int, size_out: int) -> list[_Stretch]:

@@ -92,10 +92,10 @@ class Accumulator:
         for start in () if self.shifted else range(self._panel, self._matrix.width, self._panel):
             xx[:, :start, start : start + _PANEL] = by_rows(xx[:, start : start + _PANEL, :start].mT)
         x, e = self._x.sum(0) / count, self._e.sum(0) / count
-        halves = [
-            (self._ex[half] - self._e[half] * x - e * self._x[half] + e * x * self._counts[half]) / count
-            for half in range(2)
-        ]
+        halves = self._ex.addcmul_(self._e, x, value=-1).addcmul_(e, self._x, value=-1)
+        for ex, own_count in zip(halves, self._counts, strict=True):
+            ex.addcmul_(e, x, value=own_count)
+        halves /= count
 
         patches, errors = (torch.cat(parts, 1) for parts in zip(*self._means, strict=True))
         input_mean, error_mean = patches.mean(1), errors.mean(1)
