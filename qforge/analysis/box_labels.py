@@ -46,7 +46,7 @@ class BoxLabels:
             )
             how = max(options, key=lambda how: sum(_hits(*pair, options[how]) for pair in pairs))
         if how:
-            events.note(f"The model's classes are taken to be {how}, as its boxes fit the labels best so.")
+            events.note(f"The model's classes are taken to be {how}, as its boxes then fit the labels best.")
         numbers, limit = options[how], task.layout.classes or np.inf
         if beyond := sorted(label for label in used if numbers[label] >= limit):
             events.warn(

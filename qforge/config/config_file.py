@@ -1,4 +1,4 @@
-"""Reading a Pulsar2 config file, in any of its formats, or a gxnpuc one, into the settings that it sets."""
+"""Reads a Pulsar2 config file, in any of its formats, or a gxnpuc one, and returns what it sets."""
 
 import sys
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def read_config_file(path: str | Path) -> ConfigFile:
     for place in conversion.unknown_keys:
         if is_near_a_setting(place):
             conversion.problems.append((place, no_such_setting(place)))
-        else:  # a note, or a key of another version of Pulsar2
+        else:  # it may be the user's own note, or a key from another version of Pulsar2
             events.warn(f"{file.where(place)}{spell(place)} is ignored: there is no such setting.")
     for place in conversion.without_value:
         events.warn(f"{file.where(place)}{spell(place)} has no value, so its default is used.")
@@ -67,8 +67,8 @@ def read_config_file(path: str | Path) -> ConfigFile:
 def value_at(data: Any, place: Place) -> Any:
     """None where there is no such value."""
     try:
-        for step in place:
-            data = data[step]
+        for key in place:
+            data = data[key]
     except (LookupError, TypeError):
         return None
     return data

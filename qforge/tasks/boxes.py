@@ -7,7 +7,7 @@ import numpy as np
 CONFIDENT = 0.25
 """The score from which a box is shown to a user, by the usual convention."""
 MOST_KEPT = 100
-"""In one picture, as COCO counts them."""
+"""The most boxes that are kept for one picture, as in COCO's evaluation."""
 _MOST_CANDIDATES = 1500
 _SUPPRESSED_OVERLAP = 0.6
 
@@ -29,14 +29,14 @@ class Boxes(NamedTuple):
 
 
 def corners_of(centred: np.ndarray) -> np.ndarray:
-    """From rows of centre x, centre y, width and height."""
+    """Corners, from rows of centre x, centre y, width and height."""
     return np.hstack([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2])
 
 
 def candidates(
     corners: np.ndarray, scores: np.ndarray, least: float, extras: np.ndarray | None = None
 ) -> Boxes:
-    """From a score for each place and class, the best pairs of the two."""
+    """The boxes of the best (place, class) pairs whose score is at least `least`."""
     places, classes = np.nonzero(scores >= least)
     best = np.argsort(-scores[places, classes], kind="stable")[:_MOST_CANDIDATES]
     places, classes = places[best], classes[best]

@@ -13,7 +13,7 @@ from qforge.tasks.views import BoxView
 
 _LEAST_MATCH = 0.05
 _UNMOVED = 0.85
-"""From this IoU on, a picture does not call a box moved."""
+"""From this IoU up, the report does not mark a box as moved."""
 
 
 class Detection(Task):
@@ -32,7 +32,7 @@ class Detection(Task):
         return None if layout is None else cls(layout, evidence.images)
 
     def decode(self, results: Sample, least: float) -> list[Boxes]:
-        """For each picture of the batch."""
+        """The boxes of each picture of the batch."""
         return [self.layout.decode(results, image, least) for image in range(self._batch)]
 
     def compare(self, exact: Sample, found: Sample) -> Tally:
@@ -55,7 +55,7 @@ class Detection(Task):
         return f"the boxes ({self.layout.name}) agree to {tally.agreement:.1f}% in place, class and score"
 
     def compare_outlines(self, exact: Sample, found: Sample) -> Tally:
-        """The masks or keypoints of the boxes that both models have, on the scale of the boxes' places."""
+        """Compares the masks or keypoints of the boxes that both models found, with the credit of an IoU."""
         tally, outline = Tally(), self.layout.outline
         if outline is None:
             return tally
@@ -95,7 +95,7 @@ def _partners(boxes: Boxes, others: Boxes) -> np.ndarray:
 
 
 def _view(exact: Boxes, found: Boxes) -> BoxView:
-    """A box whose score has only just crossed the line of confidence is neither lost nor new."""
+    """A box whose score has only just crossed `CONFIDENT` counts as neither lost nor new."""
     scores = exact.scores, found.scores
     exact, found = (boxes.at(boxes.scores >= CONFIDENT / 2) for boxes in (exact, found))
     ours, theirs = exact.at(exact.scores >= CONFIDENT), found.at(found.scores >= CONFIDENT)

@@ -1,7 +1,8 @@
-"""YOLOs that were cut before their decoding, as a vendor's compiler is often given them.
+"""YOLOs that end before their decoding, as a vendor's compiler is often given them.
 
 Each level of the pyramid has one map or several, with its channels first or last. They are laid out as one
-table, with a row for each cell, and what its columns are is then told from their number and their values.
+table, with a row for each cell, and the meaning of its columns is then inferred from their number and their
+values.
 """
 
 from collections import defaultdict
@@ -56,7 +57,7 @@ _ANCHORS = {  # the widths and heights that YOLOv5 is published with, for each l
 class _Map(NamedTuple):
     output: str
     cell_axes: tuple[int, ...]
-    """Of one picture's array. The other axes are its channels."""
+    """The axes of one picture's array that index the cells. The other axes are its channels."""
     channels: int
 
     def rows(self, results: Sample, image: int) -> np.ndarray:
@@ -92,7 +93,7 @@ class _Pyramid:
 
     @property
     def branches(self) -> list[range]:
-        """The columns that each gives the table."""
+        """The table's columns that each branch fills."""
         ends = np.cumsum([each.channels for each in self.levels[0]]).tolist()
         return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
@@ -213,7 +214,7 @@ def _find_pyramid(evidence: Evidence, size: Size, masks: Masks | None) -> _Pyram
 
 
 def _as_map(name: str, shape: tuple[int, ...], size: Size) -> tuple[tuple[int, ...], _Map] | None:
-    """With the strides whose cells it holds."""
+    """The output as a map, if it is one, with the strides whose cells it holds."""
     shape = shape[1:]
     # A map of 80 by 80 by 80 is taken to have its channels first, as ONNX's convolutions give them.
     for first in reversed(range(len(shape) - 1)) if len(shape) in (3, 4) else ():
@@ -228,7 +229,7 @@ def _as_map(name: str, shape: tuple[int, ...], size: Size) -> tuple[tuple[int, .
 
 
 def _usual(columns: np.ndarray) -> np.ndarray:
-    """The median of each, as a probability."""
+    """The median of each column, as a probability."""
     medians = np.median(columns[:: max(1, len(columns) // 2000)], 0)
     return medians if are_shares(columns) else sigmoid(medians)
 
@@ -259,7 +260,8 @@ def _free(table: np.ndarray, masks: Masks | None, shared: dict[str, Any]) -> Lay
         return None
     others.remove(box)
     name, objectness, scores = "YOLOv8" if len(box) > 4 else "YOLO26", None, max(rated, key=len)
-    if len(box) == 4 and np.mean(table[:, box[:2]] < 0) > 0.02:  # offsets have a sign, and distances none
+    # Offsets can be negative, but distances cannot.
+    if len(box) == 4 and np.mean(table[:, box[:2]] < 0) > 0.02:
         name, objectness = "YOLOX", min(rated, key=len)[0]
         scores = max([part for part in (*rated, *others) if objectness not in part] or [scores[1:]], key=len)
     if not scores:
@@ -295,5 +297,5 @@ def _split(table: np.ndarray, branch: range) -> list[range]:
 
 
 def _are_scores(columns: np.ndarray) -> bool:
-    """Beside an objectness a class may be sure of itself anywhere, so all probabilities count."""
+    """Whether these are scores. With an objectness, class scores may be high even where no object is."""
     return bool(columns.size and (are_shares(columns) or (_usual(columns) < _RARE).all()))

@@ -1,4 +1,4 @@
-"""What all layouts offer, and the clues that several of them go by."""
+"""The base class of layouts, and the clues by which several of them are recognised."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ Size = tuple[int, int]
 
 FEWEST_PLACES = 10
 MOST_QUERIES = 1000
-"""A transformer has no more, and needs no NMS."""
+"""A transformer detector has at most this many queries, and needs no NMS."""
 MOST_OUTPUTS = 6
-"""Only so many are tried in every order."""
+"""At most this many outputs are tried, since every order of them is."""
 
 _LEAST_SIDE = 8
 _PYRAMIDS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
@@ -54,9 +54,9 @@ class BoxForm:
     """How four columns describe a box."""
 
     are_corners: bool
-    """Else a centre and a size."""
+    """If False, they are a centre and a size."""
     unit: tuple[int, ...]
-    """What turns them into pixels."""
+    """The factors that turn them into pixels."""
 
     @classmethod
     def of(cls, boxes: np.ndarray, size: Size) -> "BoxForm | None":
@@ -81,7 +81,7 @@ class BoxForm:
 
 
 def unit_of(boxes: np.ndarray, size: Size) -> tuple[int, ...]:
-    """Nothing but zeros is an NMS's padding, and says nothing: pixels are the more usual."""
+    """The factors that turn boxes into pixels. All-zero boxes are NMS padding, so pixels are assumed."""
     return size[::-1] * 2 if 0 < np.abs(boxes).max(initial=0) <= 2 else (1,) * 4
 
 

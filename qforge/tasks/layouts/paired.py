@@ -110,5 +110,5 @@ def _background(scores: np.ndarray) -> int | None:
         return None
     if are_shares(scores):
         return usual if np.median(scores[:, usual]) > 0.5 else None
-    is_for_sigmoids = np.median(scores[:, usual]) <= -1  # their logits are all far below zero
+    is_for_sigmoids = np.median(scores[:, usual]) <= -1  # logits for sigmoids are mostly far below zero
     return usual if np.median(softmax(scores)[:, usual]) > 0.5 and not is_for_sigmoids else None

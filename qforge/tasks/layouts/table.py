@@ -48,7 +48,7 @@ class Table(Layout):
 
     def decode(self, results: Sample, image: int, least: float) -> Boxes:
         table = by_place(results[self.outputs[0]], self.transposed)[image]
-        # Few places have any score to speak of, so the others are dropped first.
+        # Few places have a useful score, so the others are dropped first.
         places = np.flatnonzero(table[:, 4 : 5 if self.has_objectness else self.end].max(1) >= least)
         rows = table[places].astype(np.float32)
         scores = self._scores(rows)
@@ -134,5 +134,8 @@ def _form_of(boxes: np.ndarray, scores: np.ndarray, places: int, size: Size) -> 
 
 
 def _gates_the_others(first: np.ndarray, others: np.ndarray) -> bool:
-    """Without an objectness to multiply them, nearly all class scores are close to zero. YOLOv6's is 1."""
+    """Whether the first score is an objectness. Without one, nearly all class scores are close to zero.
+
+    YOLOv6 has an objectness that is always 1.
+    """
     return bool(np.median(others.max(-1)) > max(0.02, 3 * np.median(first)) or (first == 1).all())
