@@ -10,7 +10,10 @@ _FUSED_ACTIVATIONS = op_set("Elu Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu
 
 
 def stays_unrounded(value: ir.Value) -> bool:
-    """As its simulator shows. Of two layers that feed one Add, only the first is fused with it."""
+    """Found with the toolkit's simulator.
+
+    Of two layers that feed one Add, only the first is fused with it.
+    """
     reader = sole_reader(value)
     if reader is None or on_cpu(reader) or not _is_private_result(value):
         return False

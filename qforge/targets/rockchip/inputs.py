@@ -20,12 +20,12 @@ from qforge.data.preprocessing import (
 TO_NHWC = (0, 2, 3, 1)
 
 
-# What the other settings of an input processor ask for, Rockchip's runtime does not do.
+# Rockchip's runtime supports only these settings of an input processor.
 _PROCESSING = {"tensor_name", "tensor_format", "tensor_layout", "mean", "std", "src_layout", "src_dtype"}
 
 
 def refuse_other_processing(config: BuildConfig) -> None:
-    """A board file without it would take or give other data than the config says."""
+    """Refuses what the runtime cannot do, as the board file would then not match the config."""
     keys = [f"compiler.{key}" for key in changed_fields(config.compiler) if "batch" in key]
     keys += ["output_processors"] * bool(config.output_processors)
     for number, processor in enumerate(config.input_processors):
@@ -42,11 +42,11 @@ def refuse_other_processing(config: BuildConfig) -> None:
 @dataclass(frozen=True)
 class BoardInput:
     spec: TensorSpec
-    """As the user's model has it."""
+    """The input as the user's model declares it."""
     shape: tuple[int, ...]
-    """In the toolkit's copy of the model. There, an input with a mean and std is always NCHW."""
+    """Its shape in the toolkit's copy of the model, where an input with a mean and std is always NCHW."""
     channels_last: bool
-    """Whether the user's model has it otherwise."""
+    """Whether the user's model takes it as NHWC instead."""
     mean: np.ndarray
     std: np.ndarray
     color: str = ""

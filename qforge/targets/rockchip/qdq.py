@@ -32,7 +32,7 @@ TOOLKIT_SETTINGS: dict[str, object] = {
 
 def for_toolkit(build: Handoff, inputs: Sequence[BoardInput]) -> ir.Model:
     plan, graph = build.plan, build.float_model.graph
-    # It wants a range even for a result that it does not round, or it runs the layer in FP16.
+    # The toolkit wants a range even for a result that it does not round, or it runs the layer in FP16.
     unrounded = {name: name for node in graph if plan.has_only_a_range(name := name_of(node.outputs[0]))}
     qdq = to_qdq(build.float_model, replace(plan, tensors=unrounded | plan.tensors))
     model = npu_part(qdq, [name_of(value) for value in npu_outputs(graph)])
@@ -68,7 +68,10 @@ def _offset_one_channel(layer: ir.Node, edit: Editor) -> None:
 
 
 def _avoid_middle_zero_points(graph: ir.Graph, edit: Editor) -> None:
-    """It widens such an activation's scale too. This moves the range up by one code, and no value in it."""
+    """The toolkit enlarges the scale of an activation whose zero point is the middle code.
+
+    So this moves the range up by one code, which changes no value inside it.
+    """
     for node in graph:
         zero_point = constant_of(input_at(node, 2)) if node.op_type in (Q, DQ) else None
         if zero_point is None or zero_point.ndim or zero_point.itemsize > 1:

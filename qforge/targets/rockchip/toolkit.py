@@ -89,6 +89,6 @@ def layer_table(log: str) -> str:
 
 
 def layers_in(table: str) -> list[CompiledLayer]:
-    """Without the rows that stand for the model's inputs and outputs."""
+    """The table's layers, without the rows that stand for the model's inputs and outputs."""
     rows = [CompiledLayer(name, op, unit, dtype) for op, dtype, unit, name in _ROW.findall(table)]
     return [row for row in rows if row.op not in ("InputOperator", "OutputOperator")]

@@ -14,7 +14,7 @@ _LEAST_PROBABILITY = 0.1
 
 
 def place_weights(scores: np.ndarray) -> np.ndarray:
-    """From the final scores [..., classes] to [..., 1]. A crowded picture counts no more than another."""
+    """Each place's weight, from scores [..., classes]. A crowded picture counts no more than another."""
     return _visibility(scores.max(-1, keepdims=True)) / _size_of(scores)
 
 
