@@ -1,4 +1,4 @@
-"""Whole builds of a detector whose photos have labels, and what docs/detector-accuracy.md tells its user to run."""
+"""Whole builds of a detector whose photos have labels, and the code that the manual gives for one."""
 
 import re
 import sys
