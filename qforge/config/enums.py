@@ -74,6 +74,7 @@ class HardwareType(StrEnum):
     RK3576 = "RK3576"
     RK3566 = "RK3566"
     RV1106 = "RV1106"
+    HEXAGON = "HEXAGON"
     GENERIC = "GENERIC"
 
 

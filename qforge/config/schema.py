@@ -22,6 +22,7 @@ from qforge.config.enums import (
 )
 from qforge.config.fields import setting
 from qforge.config.gx import GxConfig
+from qforge.config.hexagon import HexagonConfig
 from qforge.config.methods import MethodSettings
 from qforge.config.rockchip import RockchipConfig
 
@@ -424,5 +425,6 @@ class BuildConfig:
     ascend: AscendConfig = setting(AscendConfig(), "For Huawei's Ascend chips.")
     gx: GxConfig = setting(GxConfig(), "For NationalChip's GX cores.")
     rockchip: RockchipConfig = setting(RockchipConfig(), "For Rockchip's chips.")
+    hexagon: HexagonConfig = setting(HexagonConfig(), "For Qualcomm's Hexagon NPUs.")
     debug: DebugConfig = setting(DebugConfig(), "Extra files for debugging.")
     custom_ops: list[Any] = setting([], "Pulsar2's custom operators.")

@@ -23,7 +23,12 @@ NPU_MODES = {
     **dict.fromkeys(("M57", "AX637"), ("NPU1",)),
     "AX8860": ("NPU1", "NPU2", "NPU4"),
 }
-_TARGET_SECTIONS = {"ascend": ("ASCEND",), "gx": ("GRUS", "LEO", "APUS"), "rockchip": ("RK", "RV")}
+_TARGET_SECTIONS = {
+    "ascend": ("ASCEND",),
+    "gx": ("GRUS", "LEO", "APUS"),
+    "rockchip": ("RK", "RV"),
+    "hexagon": ("HEXAGON",),
+}
 
 
 def validate(config: BuildConfig) -> BuildConfig:

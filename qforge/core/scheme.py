@@ -46,6 +46,16 @@ class Scheme:
     """The op types that are not to be widened, as the vendor's compiler gets them wrong at 16 bits."""
     stays_unrounded: Callable[[ir.Value], bool] | None = None
     """Whether the chip hands a layer's result to its one reader as it is. The plan keeps only its range."""
+    one_type_an_op: bool = False
+    """An op writes the type that it reads, and no narrower than its weights. Types change between ops."""
+    wide_ops: frozenset[str] = frozenset()
+    """Under `one_type_an_op`, the op types that exist only at the widest integers."""
+    wide_factor: IntType | None = None
+    """The type in which a MatMul of more than 8 bits reads its second operand, if the chip dictates one."""
+
+    @property
+    def has_no_float(self) -> bool:
+        return self.float_ops is not None and not self.float_ops
 
     @property
     def computes_in_half(self) -> bool:

@@ -18,11 +18,17 @@ from qforge.export.plain import make_plain
 
 def to_qdq(model: ir.Model, plan: QuantPlan) -> ir.Model:
     """A new model that computes what `plan` means. With an empty plan, the float model in plain ONNX."""
-    exported = model.clone()  # shares the weights' memory
-    _Inserter(exported, plan).run()
+    exported = with_rounding(model, plan)
     make_plain(exported)
     DeduplicateHashedInitializersPass()(exported)
     return exported
+
+
+def with_rounding(model: ir.Model, plan: QuantPlan) -> ir.Model:
+    """The first half of `to_qdq`. The fused ops are still whole, for a target to give them its own form."""
+    rounded = model.clone()  # shares the weights' memory
+    _Inserter(rounded, plan).run()
+    return rounded
 
 
 def _container(dtype: IntType) -> ir.DataType:

@@ -47,6 +47,8 @@ def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotati
 
     for members in _sharing_classes(graph, settings.state_pairs):
         dtype = _class_type(members, precision, fused, default=IntType(settings.activation_bits, False))
+        if scheme.one_type_an_op:
+            dtype = _computed_type(members, dtype, precision, fused, scheme)
         if dtype != FP32 and members[0] not in fused:
             name = group(name_of(members[0]), dtype, _sources(members))
             plan.tensors.update({name_of(member): name for member in members})
@@ -54,17 +56,20 @@ def annotate(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> Annotati
     for node, wanted in precision.items():
         if has_weights(node) and wanted.weight != FP32:
             annotation.weight_types[node] = wanted.weight
+        runs_in = (_result_type(node, plan, fused) if scheme.one_type_an_op else None) or wanted.input
         for index, value in data_inputs(node).items():
             edge, tensor = Edge(name_of(node), index), name_of(value)
+            is_wide_factor = (node.op_type, index) == ("MatMul", 1) and runs_in.bits > 8
+            reads = scheme.wide_factor if scheme.wide_factor and is_wide_factor else runs_in
             if _shares(node):
                 if shared := plan.tensors.get(name_of(node.outputs[0])):
                     plan.edges[edge] = shared
-            elif value not in fused and wanted.input != FP32:
+            elif value not in fused and reads != FP32:
                 written = plan.tensor_grid(tensor)
-                if written and written.dtype == wanted.input:
+                if written and written.dtype == reads:
                     plan.edges[edge] = plan.tensors[tensor]
                 else:
-                    plan.edges[edge] = group(f"{tensor} as {wanted.input}", wanted.input, [value])
+                    plan.edges[edge] = group(f"{tensor} as {reads}", reads, [value])
     return annotation
 
 
@@ -117,10 +122,7 @@ def _class_type(
     members: list[ir.Value], precision: dict[ir.Node, Precision], fused: set[ir.Value], default: IntType
 ) -> IntType:
     """The output type set for a producer, else the widest that a reader needs, else the producer's."""
-    producers = [node for member in members if (node := member.producer()) is not None]
-    producers += [
-        before for node in producers for v in node.inputs if v in fused and (before := v.producer())
-    ]
+    producers = _producers(members, fused)
     readers = [
         use.node
         for member in members
@@ -137,7 +139,48 @@ def _class_type(
         ],
         [default] if readers else [FP32],
     )
-    return max(next(filter(None, choices)), key=lambda dtype: (dtype.bits, not dtype.signed))
+    return _widest(next(filter(None, choices)))
+
+
+def _computed_type(
+    members: list[ir.Value],
+    needed: IntType,
+    precision: dict[ir.Node, Precision],
+    fused: set[ir.Value],
+    scheme: Scheme,
+) -> IntType:
+    """The type in which a class's producers run, where an op has only one.
+
+    A producer widens for its readers, and then converts its own inputs, so the width spreads no further.
+    One whose type the user set keeps it, and its readers convert.
+    """
+    computing = [node for node in _producers(members, fused) if not _shares(node) and data_inputs(node)]
+    types = [precision[node].input for node in computing]
+    if not any(precision[node].pinned & {"input", "output"} == {"input"} for node in computing):
+        types.append(needed)
+    dtype, op_types = _widest(types), {node.op_type for node in computing}
+    if op_types & scheme.wide_ops:
+        return IntType(max(scheme.activation_bits), dtype.signed)
+    if op_types & scheme.narrow_ops:
+        return IntType(min(dtype.bits, 8), dtype.signed)
+    weights = [precision[node].weight.bits for node in computing if has_weights(node)]
+    return IntType(max([dtype.bits, *weights]), dtype.signed)
+
+
+def _result_type(node: ir.Node, plan: QuantPlan, fused: set[ir.Value]) -> IntType | None:
+    clamp = sole_reader(node.outputs[0]) if node.outputs[0] in fused else None
+    grid = plan.tensor_grid((clamp or node).outputs[0].name or "")
+    return grid.dtype if grid else None
+
+
+def _producers(members: list[ir.Value], fused: set[ir.Value]) -> list[ir.Node]:
+    """With a fused clamp comes the node that absorbs it."""
+    nodes = [node for member in members if (node := member.producer()) is not None]
+    return nodes + [before for node in nodes for v in node.inputs if v in fused and (before := v.producer())]
+
+
+def _widest(types: list[IntType]) -> IntType:
+    return max(types, key=lambda dtype: (dtype.bits, not dtype.signed))
 
 
 def _sources(members: list[ir.Value]) -> list[ir.Value]:

@@ -103,7 +103,7 @@ def _protect(need: Need, chosen: dict[ir.Node, Precision], signed: set[ir.Node],
         if need.form == "wide output":
             if precision.input != FP32:
                 precision.output = IntType(widest, precision.input.signed or node in signed)
-        elif need.form == "float" and not lacks_float:
+        elif need.form == "float" and not (lacks_float or scheme.has_no_float):
             precision.input = precision.weight = FP32
         elif node.op_type not in scheme.narrow_ops:
             _widen(precision, widest)
@@ -192,8 +192,9 @@ def _select(graph: ir.Graph, nodes: list[ir.Node], entry: LayerConfig, where: st
 def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, scheme: Scheme) -> None:
     def offered(asked: DataType | None) -> IntType | None:
         dtype = None if asked is None else _int_type(asked)
-        if dtype and dtype != FP32 and dtype.bits not in scheme.activation_bits:
-            dtype = IntType(_nearest_width(dtype.bits, scheme.activation_bits), dtype.signed)
+        if dtype and (dtype != FP32 or scheme.has_no_float) and dtype.bits not in scheme.activation_bits:
+            signed = dtype.signed and dtype != FP32
+            dtype = IntType(_nearest_width(dtype.bits, scheme.activation_bits), signed)
             if selected:
                 _warn_of(list(selected), where, f"has no {asked} for", str(dtype), scheme)
         return dtype
@@ -218,7 +219,7 @@ def _apply(entry: LayerConfig, selected: dict[ir.Node, Precision], where: str, s
     if entry.weight_data_type:
         layers = [node for node in selected if has_weights(node)]
         weight = _int_type(entry.weight_data_type)
-        if entry.weight_data_type != DataType.FP32:
+        if entry.weight_data_type != DataType.FP32 or scheme.has_no_float:
             signed = not (entry.weight_data_type.startswith("U") and scheme.asymmetric_weights)
             weight = IntType(_nearest_width(weight.bits, scheme.weight_bits), signed, scheme.narrow_weights)
             if layers and str(weight) != entry.weight_data_type:

@@ -108,6 +108,8 @@ _LANDMARKS = {
     "rockchip/model.rknn": "for the Rockchip board, from rknn-toolkit2",
     "rockchip/layers.txt": "the toolkit's table of what runs on the NPU and on the CPU",
     "rockchip/convert.py": "compiles rockchip/model.onnx with rknn-toolkit2",
+    "qualcomm/model_ctx.onnx": "for the Qualcomm device, from onnxruntime-qnn",
+    "qualcomm/compile.py": "compiles the model with onnxruntime-qnn",
     "cpu_part.onnx": "what the CPU runs after the chip",
     "gx/samples.txt": "samples for gxnpuc; empty unless you set gx.compiler=none",
     "axera/check_inputs/": "your own data, from compiler.input_sample_dir",

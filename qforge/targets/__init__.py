@@ -19,12 +19,14 @@ _CLASSES = {
     "ascend": "ascend.target:AscendTarget",
     "gx": "gx:GxTarget",
     "rockchip": "rockchip.target:RockchipTarget",
+    "qualcomm": "hexagon.target:HexagonTarget",
 }
 VENDORS: dict[str, str] = {
     **{name: "axera" for name in HardwareType if name.startswith(("AX", "M"))},
     **{name: "ascend" for name in HardwareType if "ASCEND" in name},
     **dict.fromkeys(GX_CORES, "gx"),
     **dict.fromkeys(ROCKCHIP_CHIPS, "rockchip"),
+    HardwareType.HEXAGON: "qualcomm",
 }
 """For each chip, its vendor, after which the hand-off's folder is named."""
 

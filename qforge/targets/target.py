@@ -1,6 +1,6 @@
 """What the pipeline asks of a chip. The defaults describe one without limits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from qforge.core.graph import Sample, has_weights, move_to_cpu, name_of, npu_nod
 from qforge.core.limits import Limit
 from qforge.core.next_step import NextStep
 from qforge.core.plan import QuantPlan
+from qforge.core.rewriting import Rewrite
 from qforge.core.scheme import Scheme
 from qforge.core.walking import behind_layers
 from qforge.lowering.hardware import NOMINAL, Hardware
@@ -65,6 +66,8 @@ class Target:
     """Whether an op that our lowering lacks stops the build, and does not merely cost it the .qfx."""
     handoff_files: Sequence[str] = ()
     """What it always writes into its folder. A clash with the user's files is found before the work."""
+    rewrites: Mapping[str, Rewrite] = {}
+    """By op type, its own exact forms of a node that breaks a limit. They come before the shared ones."""
 
     def __init__(
         self, scheme: Scheme, limits: Sequence[Limit] = (), hardware: Hardware | None = NOMINAL
@@ -78,7 +81,7 @@ class Target:
         """
         if offenders(model.graph, self.limits):
             model = model.clone()
-            rewrite(model, self.limits)
+            rewrite(model, self.limits, self.rewrites)
             self._move_tails_to_cpu(model.graph)
         doubtful = [limit for limit in self.limits if not limit.fatal]
         for limit, nodes in offenders(model.graph, doubtful).items():

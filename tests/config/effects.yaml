@@ -240,4 +240,9 @@ gx.compress_type: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
 gx.fp16_out_ops: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
 gx.space_optimization: targets/gx/test_handoff.py::test_settings_reach_gxnpuc
 gx.mean_shrink_ops: targets/gx/test_handoff.py::test_a_mean_divides_first_when_named_or_when_its_sum_is_large
+hexagon.arch: targets/hexagon/test_builds.py::test_without_the_package_the_hand_off_finishes_later
+hexagon.soc_model: targets/hexagon/test_builds.py::test_without_the_package_the_hand_off_finishes_later
+hexagon.compile: targets/hexagon/test_builds.py::test_compiling_can_be_left_out
+hexagon.check_samples: targets/hexagon/test_builds.py::test_the_board_file_has_the_models_own_ends_and_its_tail_stays_on_the_cpu
+hexagon.time_limit: targets/hexagon/test_builds.py::test_the_time_limit_costs_only_the_board_file
 debug.dump_frontend_graph: test_pipeline.py::test_output_name_and_the_dumped_graph

@@ -37,7 +37,7 @@ def hand_off(folder, chip, seed=1, compiler="none"):
     )
 
 
-@pytest.mark.parametrize("chip", ["AX650", "ASCEND310P", "GRUS", "LEO", "APUS"])
+@pytest.mark.parametrize("chip", ["AX650", "ASCEND310P", "GRUS", "LEO", "APUS", "HEXAGON"])
 def test_no_byte_depends_on_the_users_samples(tmp_path, monkeypatch, chip):
     monkeypatch.setenv("PATH", str(tmp_path))  # as where no vendor's tool is installed
     first, second = (hand_off(tmp_path / str(seed), chip, seed, compiler="auto")[2] for seed in (1, 2))

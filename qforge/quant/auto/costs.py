@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import onnx_ir as ir
 
 from qforge.core.graph import channel_axis, has_weights, name_of, npu_nodes, shape_of
-from qforge.core.op_traits import LAYERS, SHARES_GRID
+from qforge.core.op_traits import CLAMPS, LAYERS, SHARES_GRID
 from qforge.core.operands import data_inputs
 from qforge.core.plan import Edge, QuantPlan
 from qforge.quant.annotate import Annotation
@@ -39,9 +39,14 @@ def bit_operations(node: ir.Node, input_bits: int, weight_bits: int) -> float:
 
 class Accountant:
     def __init__(
-        self, model: ir.Model, floor: Annotation, latency_ms: Callable[[ir.Model, QuantPlan], float] | None
+        self,
+        model: ir.Model,
+        floor: Annotation,
+        latency_ms: Callable[[ir.Model, QuantPlan], float] | None,
+        one_type_an_op: bool = False,
     ) -> None:
         self._model, self._floor, self._latency_ms = model, floor, latency_ms
+        self._one_type_an_op = one_type_an_op
         self._macs = max(1, sum(map(macs, npu_nodes(model.graph))))
 
     def of_option(self, node: ir.Node, widths: Widths) -> Spending:
@@ -51,11 +56,27 @@ class Accountant:
         constants = {v for group in groups for v in floor.sources.get(group, ()) if v.const_value is not None}
         bits = sum(map(_elements, constants)) * widths.input
         bits += _elements(node.inputs[1]) * widths.weight if has_weights(node) else 0
+        running = self._running_with(node, widths) if self._one_type_an_op else {node: widths}
         return {
-            "bit_operations": bit_operations(node, widths.input, widths.weight),
-            "wide_macs": macs(node) * (widths.input > _BYTE) / self._macs,
+            "bit_operations": sum(bit_operations(n, w.input, w.weight) for n, w in running.items()),
+            "wide_macs": sum(macs(n) for n, w in running.items() if w.input > _BYTE) / self._macs,
             "size_mb": bits / _BYTE / 1e6,
         }
+
+    def _running_with(self, node: ir.Node, widths: Widths) -> dict[ir.Node, Widths]:
+        """Where an op has one type, a wider input is paid for by the nodes that compute it, too."""
+        floor, plan = self._floor, self._floor.plan
+        groups = [plan.tensors.get(name_of(value), "") for value in data_inputs(node).values()]
+        makers = [maker for g in groups for v in floor.sources.get(g, ()) if (maker := v.producer())]
+        fused = {n for n in makers if n.op_type in CLAMPS and Edge(name_of(n), 0) not in plan.edges}
+        makers = [each for maker in makers for each in (maker.predecessors() if maker in fused else [maker])]
+
+        def at_least(each: ir.Node, bits: int) -> Widths:
+            grid, weight = plan.edge_grid(Edge(name_of(each), 0)), floor.weight_types.get(each)
+            return Widths(max(bits, grid.dtype.bits if grid else 0), weight.bits if weight else 0, 0)
+
+        own = at_least(node, max(widths))._replace(weight=widths.weight)
+        return {maker: at_least(maker, widths.input) for maker in makers} | {node: own}
 
     def of_mix(self, annotation: Annotation) -> Spending:
         """The costs that follow from the types alone: bit-operations and wide MACs."""

@@ -75,7 +75,7 @@ class Search:
         self._choices = Choices(network.model.graph, settings, scheme)
         self._drafts = Drafts(network, self._choices, samples, settings, referee.weights)
         latency = scheme.latency_ms if "latency_ms" in goal.budgets else None  # it compiles the model
-        self._accountant = Accountant(network.model, self._choices.floor, latency)
+        self._accountant = Accountant(network.model, self._choices.floor, latency, scheme.one_type_an_op)
         self._budgets = affordable_budgets(goal, self._narrowest) if goal.budgets else {}
         self._noise: Noise = {}
         self._tries: dict[tuple[object, ...], _Try] = {}

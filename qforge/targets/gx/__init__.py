@@ -40,7 +40,7 @@ class GxTarget(Target):
         """Most rewrites are left to the GraphDef, so that the quantizer sees whole layers."""
         model = model.clone()
         apply_rules(model, [_merge_log_with_softmax])
-        rewrite(model, [_TRANSLATED])
+        rewrite(model, [_TRANSLATED], self.rewrites)
         self._move_tails_to_cpu(model.graph)
         check_against_model(self.config.gx, self.config.quant.state_pairs, self.core, model.graph)
         return model

@@ -1,7 +1,7 @@
 """Saying with other ops, exactly, what a chip cannot run as it is written."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -22,17 +22,19 @@ REWRITES: dict[str, Rewrite] = {
 _ROUNDS = 3
 
 
-def rewrite(model: ir.Model, limits: Sequence[Limit]) -> None:
-    """Replaces, in place, each node that breaks a limit and has a rewrite."""
+def rewrite(model: ir.Model, limits: Sequence[Limit], own: Mapping[str, Rewrite]) -> None:
+    """Replaces, in place, each node that breaks a limit and has a rewrite. A target's `own` come first."""
     edit = Editor(model)
     done: Counter[str] = Counter()
     candidates = npu_nodes(model.graph)
     for _ in range(_ROUNDS):
         written = []
         for node in filter(lambda node: _needs_rewrite(node, limits), candidates):
-            if isinstance(result := REWRITES[node.op_type](node, edit.at(node)), ir.Value):
-                written += edit.replace(result)
-                done[node.op_type] += 1
+            for found in filter(None, (own.get(node.op_type), REWRITES.get(node.op_type))):
+                if isinstance(result := found(node, edit.at(node)), ir.Value):
+                    written += edit.replace(result)
+                    done[node.op_type] += 1
+                    break
         candidates = written
     if done:
         counts = ", ".join(f"{count} {op_type}" for op_type, count in sorted(done.items()))
@@ -41,8 +43,7 @@ def rewrite(model: ir.Model, limits: Sequence[Limit]) -> None:
 
 def _needs_rewrite(node: ir.Node, limits: Sequence[Limit]) -> bool:
     return (
-        node.op_type in REWRITES
-        and node.graph is not None
+        node.graph is not None
         and not any(map(is_read, node.outputs[1:]))
         and any(limit.broken_by(node) for limit in limits)
     )

@@ -1,0 +1,1 @@
+"""Qualcomm's Hexagon NPUs, which are reached through the compiler in the package onnxruntime-qnn."""

@@ -1,0 +1,110 @@
+"""What Qualcomm's compiler refuses, runs in float or gets wrong, as found by running its simulator."""
+
+import onnx_ir as ir
+
+from qforge.core.graph import attribute, constant_of, has_weights, input_at, shape_of
+from qforge.core.limits import Limit
+from qforge.core.op_traits import COMPARISONS, CONVOLUTIONS, COPIES, NORMS, op_set
+from qforge.core.operands import is_float
+from qforge.core.pooling import windows_of
+from qforge.core.resizing import is_plain_nearest, only_repeats, resized_axes
+
+_MOST_AXES = 5
+_ON_WHOLE_NUMBERS = COPIES | COMPARISONS | op_set("""
+    Abs Add And ArgMax ArgMin Cast Clip CumSum Div Max Min Mod Mul Not Or ReduceSum Sub Where Xor
+""")  # fmt: skip
+_OPS = _ON_WHOLE_NUMBERS | op_set("""
+    Asin Atan AveragePool Ceil Conv ConvTranspose Cos Elu Exp Floor FullyConnected Gelu GlobalAveragePool
+    GlobalMaxPool GridSample HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu Log
+    LogSoftmax LpNormalization LRN MatMul MaxPool Neg Pad Pow PRelu ReduceMax ReduceMean ReduceMin Relu
+    Resize RMSNormalization Round Sigmoid Sign Sin Softmax Sqrt Tanh TopK
+""")  # fmt: skip
+
+
+def _rank(node: ir.Node) -> int:
+    return len(shape_of(node.inputs[0]))
+
+
+def _few_axes(node: ir.Node) -> bool:
+    tensors = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    return all(len(shape_of(value)) <= _MOST_AXES for value in tensors)
+
+
+def _constant_settings(node: ir.Node) -> bool:
+    return all(value is None or value.const_value is not None for value in node.inputs[1:])
+
+
+def _undilated(node: ir.Node) -> bool:
+    return set(attribute(node, "dilations", [1])) == {1}
+
+
+def _within_padding(pool: ir.Node) -> bool:
+    return all(axis.overhang <= axis.end for axis in windows_of(pool))
+
+
+def _resizes_images(node: ir.Node) -> bool:
+    least_rank = 4 if attribute(node, "mode", "nearest") == "nearest" else 3
+    return _rank(node) >= least_rank and all(axis.index >= 2 for axis in resized_axes(node))
+
+
+def _known_nearest(node: ir.Node) -> bool:
+    """Other roundings compile, and pick other pixels."""
+    if attribute(node, "mode", "nearest") != "nearest":
+        return True
+    way = attribute(node, "nearest_mode"), attribute(node, "coordinate_transformation_mode", "half_pixel")
+    is_default = way == (None, "half_pixel") or way == ("round_prefer_floor", "half_pixel")
+    return is_plain_nearest(node) and (way == ("floor", "asymmetric") or (is_default and only_repeats(node)))
+
+
+def _fractional_exponent(node: ir.Node) -> bool:
+    """The NPU's Pow gets a negative base wrong. Its Sqrt and Div are also more exact."""
+    exponent = constant_of(node.inputs[1])
+    if exponent is None or exponent.size > 1:
+        return False
+    return exponent.item() > 0 and exponent.item() % 1 != 0 and exponent.item() != 0.5
+
+
+# fmt: off
+LIMITS = (
+    Limit("known-op", "the op must be one that the NPU runs in integers", lambda node: node.op_type in _OPS),
+    Limit("rank", f"no tensor may have more than {_MOST_AXES} axes", _few_axes),
+    Limit("real-numbers", "the input must be float, not whole numbers",
+          lambda node: is_float(node.inputs[0]), tuple(sorted(_OPS - _ON_WHOLE_NUMBERS))),
+    Limit("whole-remainder", "the inputs must be whole numbers, and fmod 0",
+          lambda node: not is_float(node.inputs[0]) and not attribute(node, "fmod"), ("Mod",)),
+    Limit("short-table", "the data may not be 64-bit integers",
+          lambda node: node.outputs[0].dtype != ir.DataType.INT64, ("Gather",)),
+    Limit("two-operands", "there must be two inputs", lambda node: len(node.inputs) == 2, ("Max", "Min")),
+    Limit("constant-settings", "all inputs but the first must be constants", _constant_settings,
+          ("Clip", "CumSum", "Pad", "Resize", "Slice", *sorted(NORMS))),
+    Limit("constant-weights", "a bias needs constant weights",
+          lambda node: has_weights(node) or input_at(node, 2) is None, tuple(sorted(CONVOLUTIONS))),
+    Limit("no-dilation", "dilations must be 1", _undilated, ("AveragePool", "ConvTranspose", "MaxPool")),
+    Limit("one-group", "group must be 1", lambda node: attribute(node, "group", 1) == 1, ("ConvTranspose",)),
+    Limit("whole-windows", "no window may reach past the padding", _within_padding, ("AveragePool",)),
+    Limit("flat-pool", "the window may have 1 or 2 axes", lambda node: _rank(node) <= 4, ("MaxPool",)),
+    Limit("plain-sum", "exclusive and reverse must be 0",
+          lambda node: not attribute(node, "exclusive") and not attribute(node, "reverse"), ("CumSum",)),
+    Limit("first-extreme", "select_last_index must be 0",
+          lambda node: not attribute(node, "select_last_index"), ("ArgMax", "ArgMin")),
+    Limit("euclidean", "p must be 2", lambda node: attribute(node, "p", 2) == 2, ("LpNormalization",)),
+    Limit("pad-mode", "the mode must be constant, edge or reflect",
+          lambda node: attribute(node, "mode") != "wrap", ("Pad",)),
+    Limit("fractional-exponent", "the exponent must be one constant, positive fraction other than 0.5",
+          _fractional_exponent, ("Pow",)),
+    Limit("last-axis", "only the last axis may be normalized",
+          lambda node: attribute(node, "axis", -1) in (-1, _rank(node) - 1), ("LayerNormalization",)),
+    Limit("real-reduction", "noop_with_empty_axes must be 0",
+          lambda node: not attribute(node, "noop_with_empty_axes"),
+          ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")),
+    Limit("resize-axes", "only the axes after batch and channels may be resized",
+          _resizes_images, ("Resize",)),
+    Limit("resize-filter", "antialias and exclude_outside must be 0",
+          lambda node: not attribute(node, "antialias") and not attribute(node, "exclude_outside"),
+          ("Resize",)),
+    Limit("resize-rounding", "nearest_mode must be PyTorch's floor, or the default with a whole factor",
+          _known_nearest, ("Resize",)),
+    Limit("sampling-mode", "the mode must be linear or nearest",
+          lambda node: attribute(node, "mode") != "cubic", ("GridSample",)),
+)
+# fmt: on
