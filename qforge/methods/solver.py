@@ -78,10 +78,10 @@ class Solver(LayerMethod):
     def _factorize(self, problem: LayerProblem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The inputs by rising variance (the last is rounded first), then λ, H and its Cholesky factor."""
         constants, statistics = self.settings.solver, problem.statistics
-        variance, order = statistics.input_covariance.diagonal(dim1=1, dim2=2).sort(stable=True)
+        order = statistics.input_covariance.diagonal(dim1=1, dim2=2).argsort(stable=True)
         hessian = _both_axes_in(order, statistics.input_covariance)
         scarcity = min(1.0, problem.matrix.width / statistics.count)
-        damping = variance.mean(1, keepdim=True) * (constants.damping + constants.scarcity_damping * scarcity)
+        damping = statistics.mean_variance * (constants.damping + constants.scarcity_damping * scarcity)
         # Constant inputs say nothing about their weights. Any positive damping keeps those weights at W.
         damping = torch.where(damping > 1e-20, damping, 1.0)
         added = torch.zeros_like(damping)

@@ -122,3 +122,18 @@ def test_inherited_error_that_cannot_be_predicted_is_left_alone():
         for shrinkage in (0, 1)
     )
     assert np.linalg.norm(wary - original) < 0.3 * np.linalg.norm(trusting - original)
+
+
+def test_before_a_global_mean_few_samples_are_not_learned_by_heart():
+    """The same layer is fitted with and without knowing that only its means are read."""
+    weight = np.random.default_rng(0).normal(size=(16, 48, 3, 3))
+    layer = "[layer] h = Conv <pads = [1, 1, 1, 1]> (x, w)  y = GlobalAveragePool(h)"
+    pooled, unpooled = (
+        parse(f"g (float[1,48,6,6] x) => (float[1,16,1,1] y{more}) {{ {layer} }}", w=weight)
+        for more in ("", ", float[1,16,6,6] h")
+    )
+    samples, others = random_samples(pooled, 12), random_samples(pooled, 64, seed=2)
+    informed, plain = (solved(model, samples, weight_bits=4) for model in (pooled, unpooled))
+    informed.groups, informed.tensors, informed.edges = {}, {}, {}
+    plain.groups, plain.tensors, plain.edges = {}, {}, {}
+    assert sqnr_db(pooled, informed, others) > sqnr_db(pooled, plain, others) + 1

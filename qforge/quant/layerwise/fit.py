@@ -10,9 +10,10 @@ from torch import Tensor
 from qforge.config.methods import SolverSettings
 from qforge.config.schema import QuantConfig
 from qforge.core.errors import UserError
-from qforge.core.graph import name_of, shape_of
-from qforge.core.op_traits import ACTIVATIONS
+from qforge.core.graph import name_of, npu_outputs, shape_of
+from qforge.core.op_traits import ACTIVATIONS, GLOBAL_MEANS
 from qforge.core.operands import sole_reader
+from qforge.core.walking import reachable
 from qforge.engine.compiled import winograd
 from qforge.engine.network import Tensors
 from qforge.quant.block_runner import BlockRunner, Boundary, Caches, is_signal
@@ -39,6 +40,8 @@ class LayerFitter:
         self._settings = settings
         self._seed = seed
         self._training = training
+        ends = [node for value in npu_outputs(runner.network.model.graph) if (node := value.producer())]
+        self._unpooled = set(reachable(ends, lambda n: () if n.op_type in GLOBAL_MEANS else n.predecessors()))
 
     @torch.no_grad()
     def fit(self, block: Block, before: Boundary) -> tuple[Caches, Tensor]:
@@ -141,9 +144,9 @@ class LayerFitter:
                 )
             return results
 
-        return runner.advance_float(block, before.float, run), accumulator.finish(
-            constants.pooled_weight * (matrix.positions > 1)
-        )
+        after = runner.advance_float(block, before.float, run)
+        pooled_weight = constants.pooled_weight * (matrix.positions > 1)
+        return after, accumulator.finish(pooled_weight, is_pooled=node not in self._unpooled)
 
 
 def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerMatrix, int]:

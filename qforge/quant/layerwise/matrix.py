@@ -22,6 +22,7 @@ class LayerMatrix:
         self._shape = shape_of(node.inputs[1])
         self._transposed = node.op_type == "ConvTranspose"
         self._kernel = self._shape[2:]
+        self.taps = math.prod(self._kernel)
         self.groups: int = attribute(node, "group", 1)
         self.channels = self._shape[1] if self._transposed else self._shape[0] // self.groups
         self.inputs = math.prod(self._shape) // (self.groups * self.channels)
@@ -32,16 +33,15 @@ class LayerMatrix:
         self._shares: list[Tensor] = []
 
     def from_weight(self, weight: Tensor) -> Tensor:
-        taps = math.prod(self._kernel)
         if self._transposed:
-            rows = weight.reshape(self.groups, -1, self.channels, taps).permute(0, 2, 3, 1)
+            rows = weight.reshape(self.groups, -1, self.channels, self.taps).permute(0, 2, 3, 1)
         else:
-            rows = weight.reshape(self.groups, self.channels, -1, taps).mT
+            rows = weight.reshape(self.groups, self.channels, -1, self.taps).mT
         return self._sliced(rows.flatten(2))
 
     def to_weight(self, matrix: Tensor) -> Tensor:
         rows = matrix.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(2)[..., : self.inputs]
-        rows = rows.unflatten(2, (math.prod(self._kernel), -1))
+        rows = rows.unflatten(2, (self.taps, -1))
         return (rows.permute(0, 3, 1, 2) if self._transposed else rows.mT).reshape(self._shape)
 
     def by_group(self, values: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class LayerMatrix:
         for axis, shares in enumerate(self._shares):
             means = means.reshape(-1, sizes[axis], math.prod(sizes[axis + 1 :]) * channels)
             means = shares.expand(len(means), -1, -1).bmm(means)
-        means = means.reshape(len(x), math.prod(self._kernel), self.groups, -1)
+        means = means.reshape(len(x), self.taps, self.groups, -1)
         return self._sliced(means.permute(2, 0, 1, 3).flatten(2)).contiguous()
 
     def _rows(self, tensor: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from qforge.engine.products import add_product, is_quicker, multiply
 from qforge.quant.layerwise.matrix import LayerMatrix
 from qforge.quant.layerwise.shifts import ShiftedProducts
 
+_UNSEEN = 10  # the weight of the mean patches that unseen samples would have, against those of the seen ones
 _PANEL = 192  # rows of the covariance updated at a time; those above the diagonal are skipped
 
 
@@ -31,6 +32,8 @@ class Statistics:
     """Of the error with x: [problems, channels, width]."""
     sampling_noise: Tensor
     """One draw of the noise in `error_covariance`: half the difference between two halves of the samples."""
+    mean_variance: Tensor
+    """Of the inputs, without what `input_covariance` assumes of unseen samples: [problems, 1]."""
 
 
 class Accumulator:
@@ -85,8 +88,11 @@ class Accumulator:
         self._ex[half] += self._matrix.from_weight(weight_gradient(x, error))
         self.shifted.add(x.movedim(1, -1))
 
-    def finish(self, pooled_weight: float) -> Statistics:
-        """`pooled_weight` adds the covariances of the samples' means to those of the patches."""
+    def finish(self, pooled_weight: float, is_pooled: bool = False) -> Statistics:
+        """`pooled_weight` adds the covariances of the samples' means to those of the patches.
+
+        `is_pooled` says that the layer reaches the model's outputs only through a mean over all positions.
+        """
         count = sum(self._counts)
         xx = self.shifted.total()[None] if self.shifted else self._xx
         for start in () if self.shifted else range(self._panel, self._matrix.width, self._panel):
@@ -104,11 +110,31 @@ class Accumulator:
         ee = self._ee / count - e[:: self._matrix.slices, :, 0].square() + weight * errors.square().sum(1)
         errors = self._matrix.by_problem(errors)
         xx.baddbmm_(torch.cat([patches * weight, -x], 1).mT, torch.cat([patches, x], 1), beta=1 / count)
+        variance = xx.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
+        if is_pooled and self._matrix.taps > 1 and self._matrix.slices == 1:
+            _add_even_patches(xx, self._matrix.taps, _UNSEEN * weight * patches.square().sum((1, 2)))
         for ex, of_errors, of_patches in zip(
             halves, errors.tensor_split(2, 1), patches.tensor_split(2, 1), strict=True
         ):
             ex.baddbmm_(of_errors.mT, of_patches, alpha=weight)
-        return Statistics(count, input_mean, xx, error_mean, ee, halves[0] + halves[1], halves[0] - halves[1])
+        return Statistics(
+            count, input_mean, xx, error_mean, ee, halves[0] + halves[1], halves[0] - halves[1], variance
+        )
 
     def _error(self, patches: Tensor, wanted: Tensor) -> Tensor:
         return wanted - self._bias - self._matrix.by_group(multiply(patches, self._weight.mT))
+
+
+def _add_even_patches(covariance: Tensor, taps: int, total_variance: Tensor) -> None:
+    """Adds patches that are the same at every tap, with the channels' covariance as it is at one tap.
+
+    The mean patches of unseen samples are like that. The seen ones are too few to cover all the channels, and
+    a wide layer would fit them alone.
+    """
+    blocks = covariance.view(len(covariance), taps, -1, taps, covariance.shape[2] // taps)
+    at_each_tap = blocks.diagonal(dim1=1, dim2=3)
+    channels = at_each_tap.sum(3)
+    shares = at_each_tap.diagonal(dim1=1, dim2=2).sum(2)  # smaller for the taps that read padding
+    pairs = shares[:, :, None] * shares[:, None] / shares.square().sum(1)[:, None, None]
+    pairs = (pairs * (total_variance / shares.sum(1))[:, None, None]).nan_to_num_(0, 0, 0)
+    blocks.addcmul_(pairs[:, :, None, :, None], channels[:, None, :, None, :])
