@@ -39,6 +39,8 @@ _HOMES = {
     "register_target": "targets",
     "Target": "targets.target",
     "Scheme": "core.scheme",
+    "ToolRun": "targets.target",
+    "CompiledLayer": "targets.target",
     "NextStep": "core.next_step",
     "Limit": "core.limits",
     "Hardware": "lowering.hardware",

@@ -131,7 +131,7 @@ def copy_demo(arguments: list[str]) -> None:
 
 def install_rknn(arguments: list[str]) -> None:
     parser = Parser("qforge install-rknn", "Install Rockchip's toolkit, in an environment of its own.")
-    parser.add_argument("--python", default=sys.executable, help="The Python to make it from: 3.10 to 3.12.")
+    parser.add_argument("--python", default=sys.executable, help="The Python to make it from: 3.12 or older.")
     python = parser.parse(arguments).python
     from qforge.targets.rockchip.toolkit import install
 

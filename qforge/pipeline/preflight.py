@@ -59,7 +59,7 @@ def prepare(config: BuildConfig) -> Prepared:
             )
         read_goal(config.quant, target.scheme, has_metric=metric is not None)
     saved, earlier = load_build(config) if config.model_type in RESTARTS else (None, None)
-    warn_about_unused_settings(config, earlier)
+    warn_about_unused_settings(config, earlier, has_program=target.hardware is not None)
     loaded = saved or load_input(config, target)
     model = loaded.model
     if loaded.plan:

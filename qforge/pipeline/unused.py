@@ -20,14 +20,18 @@ _USED_BY_EVERY_BUILD = (
     *("quant.precision_analysis*", "quant.input_sample_dir", "quant.input_configs"),
     *("quant.device", "quant.state_pairs", "quant.plugin_settings"),
 )
+_OF_THE_PROGRAM = ("compiler.*", "npu_mode", "output_name")
 _FRONTEND = ("input_shapes", "output_names", "onnx_opt.*", "const_processors", "*op_processors")
 
 
-def warn_about_unused_settings(config: BuildConfig, earlier: BuildConfig | None = None) -> None:
+def warn_about_unused_settings(
+    config: BuildConfig, earlier: BuildConfig | None = None, *, has_program: bool = True
+) -> None:
     """Gives one warning for all of them. A restart does not warn of values that `earlier` had too."""
     changed = [key for key in _changed_keys(config) if not earlier or _differs(key, config, earlier)]
     clauses = list(_idle_plugins(config.quant))
-    for patterns, reason in _idle(config):
+    of_program = [] if has_program else [(_OF_THE_PROGRAM, "this target has no .qfx program")]
+    for patterns, reason in (*of_program, *_idle(config)):
         if keys := [key for key in changed if _matches(key, patterns)]:
             clauses.append(f"{', '.join(keys)} ({reason})")
             changed = [key for key in changed if key not in keys]

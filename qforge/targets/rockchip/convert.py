@@ -37,7 +37,9 @@ def convert(folder: Path, feeds: list) -> None:
 
 if __name__ == "__main__":
     here = Path(__file__).resolve().parent
-    given = [path for name in sys.argv[1:] for path in sorted(Path(name).resolve().glob("*.in.npz"))]
-    with tempfile.TemporaryDirectory(prefix=".toolkit", dir=here) as scratch:
-        os.chdir(scratch)  # the toolkit leaves copies of the model where it runs
-        convert(here, given)
+    samples = Path(sys.argv[1]).resolve() if sys.argv[1:] else None
+    with tempfile.TemporaryDirectory(dir=samples) as scratch:
+        # The toolkit leaves copies of the model in the working folder and in the temporary one.
+        os.chdir(scratch)
+        tempfile.tempdir = scratch
+        convert(here, sorted(samples.glob("*.in.npz")) if samples else [])

@@ -35,11 +35,10 @@ def write_job(
 ) -> None:
     """The model, the toolkit's settings and the script. `settings` adds to `config` and `build`."""
     save_model(model, folder / MODEL_FILE)
-    config = {
-        "target_platform": chip.lower(),
-        "mean_values": [each.mean.tolist() for each in inputs],
-        "std_values": [each.std.tolist() for each in inputs],
-    }
+    config: dict[str, object] = {"target_platform": chip.lower()}
+    if any(each.is_normalised for each in inputs):
+        config["mean_values"] = [each.mean.tolist() for each in inputs]
+        config["std_values"] = [each.std.tolist() for each in inputs]
     job = {
         "model": MODEL_FILE,
         "output": BOARD_FILE,

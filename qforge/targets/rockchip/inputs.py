@@ -6,7 +6,7 @@ import numpy as np
 
 from qforge.config.fields import changed_fields
 from qforge.config.inputs import input_config, input_processor
-from qforge.config.schema import BuildConfig, ColorSpace, DataFormat, Layout
+from qforge.config.schema import BuildConfig, DataFormat, Layout
 from qforge.core.errors import UserError
 from qforge.core.graph import TensorSpec
 from qforge.data.preprocessing import (
@@ -19,9 +19,9 @@ from qforge.data.preprocessing import (
 
 TO_NHWC = (0, 2, 3, 1)
 
-
-# Rockchip's runtime supports only these settings of an input processor.
-_PROCESSING = {"tensor_name", "tensor_format", "tensor_layout", "mean", "std", "src_layout", "src_dtype"}
+# Of an input processor's settings, those that describe the model, and what the runtime can be fed.
+_OF_THE_MODEL = ("tensor_name", "tensor_format", "tensor_layout", "mean", "std")
+_FED = {"src_format": ("RGB", "BGR", "GRAY", "RGBA"), "src_layout": ("NHWC",), "src_dtype": ("U8", "FP32")}
 
 
 def refuse_other_processing(config: BuildConfig) -> None:
@@ -29,12 +29,14 @@ def refuse_other_processing(config: BuildConfig) -> None:
     keys = [f"compiler.{key}" for key in changed_fields(config.compiler) if "batch" in key]
     keys += ["output_processors"] * bool(config.output_processors)
     for number, processor in enumerate(config.input_processors):
-        is_plain = processor.src_format in (ColorSpace.RGB, ColorSpace.BGR, ColorSpace.GRAY, ColorSpace.RGBA)
-        others = changed_fields(processor).keys() - _PROCESSING - ({"src_format"} if is_plain else set())
-        keys += [f"input_processors[{number}].{key}" for key in sorted(others)]
+        keys += [
+            f"input_processors[{number}].{key}"
+            for key, value in changed_fields(processor).items()
+            if key not in _OF_THE_MODEL and value not in _FED.get(key, ())
+        ]
     if keys:
         raise UserError(
-            f"{', '.join(keys)}: a Rockchip model has only the mean and std built in, and one input shape. "
+            f"{', '.join(keys)}: a Rockchip model takes NHWC of one shape, and applies only a mean and std. "
             "Remove this, and do that work in your application."
         )
 

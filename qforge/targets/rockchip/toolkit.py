@@ -48,7 +48,7 @@ def install(python: str) -> None:
         subprocess.run([*pip, "--no-deps", _TOOLKIT], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise UserError(
-            f"{NAME} could not be installed: {error}\nIt needs Linux, and Python 3.10 to 3.12, which "
+            f"{NAME} could not be installed: {error}\nIt needs Linux, and Python 3.12 or older, which "
             "--python can name."
         ) from None
     events.note("Done. Builds for Rockchip's chips now write rockchip/model.rknn.")
@@ -67,7 +67,7 @@ def compile_and_simulate(
     toolkit: VendorTool, folder: Path, feeds: Iterable[Sequence[np.ndarray]]
 ) -> Iterator[list[np.ndarray]]:
     """Runs the script in `folder`, and yields the outputs for each feed. No feed is left in `folder`."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent.absolute()) as scratch:
         outputs = []
         for number, arrays in enumerate(feeds):
             np.savez(Path(scratch, f"{number}.in.npz"), *arrays)

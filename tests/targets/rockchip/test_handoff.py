@@ -12,6 +12,7 @@ from qforge.config.schema import DataFormat, InputProcessor, OutputProcessor
 from qforge.core.graph import TensorSpec, npu_outputs
 from qforge.export.qdq import to_qdq
 from qforge.frontend.reference import ReferenceSession
+from qforge.pipeline import stages
 from qforge.targets import select_target
 from qforge.targets.rockchip import toolkit
 from qforge.targets.rockchip.inputs import BoardInput
@@ -113,12 +114,18 @@ def test_a_board_is_fed_nhwc_pixels_whatever_the_models_layout(shape, to_model):
     ("settings", "key"),
     [
         ({"input_processors": [InputProcessor(padding=[0, 1])]}, r"input_processors\[0\].padding"),
+        ({"input_processors": [InputProcessor(src_layout="NCHW")]}, "src_layout"),
         ({"output_processors": [OutputProcessor()]}, "output_processors"),
     ],
 )
 def test_processing_that_the_board_would_not_do_is_refused(settings, key):
     with pytest.raises(qforge.UserError, match=key):
         select_target(config_for(**settings))
+
+
+def test_settings_of_our_own_program_are_said_to_have_no_effect(tmp_path, heard):
+    stages.check(small_cnn(tmp_path).config(target_hardware="RK3588", compiler__check=2))
+    assert "compiler.check (this target has no .qfx program)" in heard.warnings[0]
 
 
 def test_an_op_that_rockchip_lacks_is_refused_by_name_between_layers():
@@ -173,6 +180,6 @@ def test_the_compilers_table_is_read_from_its_log():
 
 
 def test_an_installation_that_fails_says_what_it_needs(tmp_path):
-    with pytest.raises(qforge.UserError, match=r"Python 3\.10 to 3\.12"):
+    with pytest.raises(qforge.UserError, match=r"Python 3\.12 or older"):
         toolkit.install(str(tmp_path / "python"))
     assert toolkit.find_toolkit(qforge.load_config().rockchip) is None

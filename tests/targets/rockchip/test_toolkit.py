@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qforge
-from qforge.config.schema import DataFormat
+from qforge.config.schema import DataFormat, InputProcessor
 from qforge.pipeline.handing_off import hand_off
 from tests.graphs import parse
 from tests.targets.rockchip.models import branches, config_for, detector, encoder, every_form, planned
@@ -58,6 +58,21 @@ def test_pixels_reach_a_channels_last_model_with_its_mean_and_std(toolkit_python
     samples = [{"x": np.float32((pixels - mean) / std)} for pixels in photos]
     metrics = compiled(parse(text, w=(8, 3, 3, 3)), tmp_path, config, samples)
     assert metrics["simulator"]["outputs"]["y"]["equal"] >= 98
+
+
+def test_an_image_goes_in_beside_tokens_and_bytes(toolkit_python, tmp_path):
+    text = """g (float[1,3,4,4] x, int64[1,4] tokens, uint8[1,3,4,4] mask) => (float[] y, float[] z) {
+        m = Cast <to = 1> (mask)  s = Add(x, m)  y = Conv(s, w)  e = Gather(table, tokens)  z = MatMul(e, v)
+    }"""
+    config = config_for(python=toolkit_python, input_processors=[InputProcessor("x", mean=[9.0], std=[4.0])])
+    random = np.random.default_rng(0)
+    sample = {
+        "x": np.float32(random.normal(size=(1, 3, 4, 4))),
+        "tokens": random.integers(0, 20, (1, 4)),
+        "mask": random.integers(0, 4, (1, 3, 4, 4), np.uint8),
+    }
+    model = parse(text, w=(8, 3, 1, 1), table=(20, 16), v=(16, 16))
+    assert compiled(model, tmp_path, config, [sample])["simulator"]["passed"]
 
 
 def test_the_check_catches_what_the_toolkit_would_get_wrong(toolkit_python, tmp_path, monkeypatch):
