@@ -1,1 +1,1 @@
-"""Nine real models, built for the AX650 and scored against their float selves."""
+"""Ten real models, built for the AX650 and scored against their float selves."""

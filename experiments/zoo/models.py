@@ -18,14 +18,12 @@ def hub_file(repository: str, name: str) -> Path:
     return Path(hf_hub_download(repository, name))
 
 
-def _export(load: Callable[[], Any], path: Path, *, dynamo: bool = True) -> None:
+def _export(load: Callable[[], Any], path: Path, *, dynamo: bool = True, output: str = "logits") -> None:
     import torch
 
     exporter = {"dynamo": True, "external_data": False} if dynamo else {"dynamo": False, "opset_version": 17}
     image = torch.zeros(1, 3, 224, 224)
-    torch.onnx.export(
-        load().eval(), (image,), path, input_names=["input"], output_names=["logits"], **exporter
-    )
+    torch.onnx.export(load().eval(), (image,), path, input_names=["input"], output_names=[output], **exporter)
 
 
 def _timm(name: str) -> Any:
@@ -52,6 +50,14 @@ def _vit() -> Any:
     return network
 
 
+def _dinov2() -> Any:
+    from transformers import Dinov2Model
+
+    network = Dinov2Model.from_pretrained("facebook/dinov2-small")
+    network.register_forward_hook(lambda module, inputs, result: result.pooler_output)
+    return network
+
+
 def _copy_from_package(package: str, file: str, path: Path) -> None:
     try:
         shutil.copyfile(str(distribution(package).locate_file(f"{package}/{file}")), path)
@@ -67,6 +73,7 @@ _WRITERS: dict[str, Callable[[Path], object]] = {
     "resnet50": partial(_export, partial(_timm, "resnet50.a1_in1k")),
     "efficientnet_lite0": partial(_export, _efficientnet_lite),
     "vit_base": partial(_export, _vit),
+    "dinov2_small": partial(_export, _dinov2, output="embedding"),
     "minilm": lambda path: shutil.copyfile(hub_file(MINILM, "onnx/model.onnx"), path),
     "ppocr_det": partial(_RAPID_OCR, "models/ch_PP-OCRv4_det_infer.onnx"),
     "ppocr_rec": partial(_RAPID_OCR, "models/ch_PP-OCRv4_rec_infer.onnx"),

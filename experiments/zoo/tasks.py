@@ -39,10 +39,15 @@ def same_class(exact: Outputs, rounded: Outputs, feeds: Sequence[Arrays]) -> flo
     return float(np.mean(np.argmax(exact, -1) == np.argmax(rounded, -1)))
 
 
+def cosine(exact: Outputs, rounded: Outputs, feeds: Sequence[Arrays]) -> float:
+    x, y = np.concatenate(exact), np.concatenate(rounded)
+    return float(np.mean((x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)))
+
+
 def pooled_cosine(exact: Outputs, rounded: Outputs, feeds: Sequence[Arrays]) -> float:
     masks = np.concatenate([feed["attention_mask"] for feed in feeds])[..., None]
-    x, y = ((np.concatenate(tokens) * masks).sum(1) for tokens in (exact, rounded))
-    return float(np.mean((x * y).sum(1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)))
+    x, y = ([(np.concatenate(tokens) * masks).sum(1)] for tokens in (exact, rounded))
+    return cosine(x, y, feeds)
 
 
 def same_string(exact: Outputs, rounded: Outputs, feeds: Sequence[Arrays]) -> float:
@@ -76,6 +81,7 @@ TASKS = {
     "resnet50": Task(8, 2, _IMAGENET),
     "efficientnet_lite0": Task(8, 2, _HALF),
     "vit_base": Task(16, 100, _HALF, measure=Measure("top-1 agreement", 0.96, same_class)),
+    "dinov2_small": Task(32, 100, _IMAGENET, measure=Measure("cosine of embeddings", 0.99, cosine)),
     "minilm": Task(
         64,
         200,
