@@ -37,6 +37,12 @@ def multiply(site: Site) -> Result:
     a, b = site.inputs()
     if a.grid is None or b.grid is None:
         return real(a) * real(b)
+    for x, factors in ((a, b), (b, a)):
+        if factors.data is not None and 1 < factors.size == max(factors.shape) < x.size:
+            # A constant for each channel goes into the multipliers, so this is no dearer than requantizing.
+            term, data = Term.of(x), real(factors).data
+            assert data is not None
+            return Accumulator([replace(term, scale=term.scale * data.astype(np.float64))])
     peak = peak_of(a) * peak_of(b)
     return Accumulator(
         [Term(centred(a, peak) * centred(b, peak), float(a.grid.scale) * float(b.grid.scale), peak)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,10 @@ def _normalize(
         floor = epsilon * (count / float(x.grid.scale)) ** 2
         spare_bits = math.floor((_SQUARES_BITS - math.log2(peak**2 + floor)) / 2)
         if spare_bits >= 0:  # else the sum of squares could overflow
-            steps = centred(x, 2 * peak * peak_of(x))
+            # A mean takes any offset out again. From the middle, even a 16-bit code's square fits in 32 bits.
+            is_wide = centre and x.grid.dtype.bits > 8 and not x.grid.dtype.signed
+            codes = replace(x, grid=replace(x.grid, zero_point=x.grid.dtype.qmax // 2)) if is_wide else x
+            steps = centred(codes, max(2 * peak, peak_of(codes) ** 2))
             squares = reduce("add", steps * steps, axes, np.int64) * count
             deviations = steps * count
             if centre:
