@@ -17,6 +17,8 @@ quant:
   end_layer_bits: 8
   conv_bias_data_type: FP32
   enable_rotation: false
+  enable_splitting: false
+  enable_balancing: false
   init: nearest
   finetune_epochs: 20000
   finetune_batch_size: 32

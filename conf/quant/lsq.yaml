@@ -3,6 +3,8 @@
 defaults: [minmax, _self_]
 calibration_method: Fisher
 enable_rotation: true
+enable_splitting: true
+enable_balancing: true
 enable_lsq: true
 finetune_epochs: 200
 finetune_batch_size: 4

@@ -5,6 +5,7 @@ calibration_method: MinMax
 enable_smooth_quant: false
 enable_equalization: false
 enable_rotation: false
+enable_splitting: false
 enable_balancing: false
 enable_easy_quant: false
 enable_solver: false

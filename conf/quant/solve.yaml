@@ -3,4 +3,6 @@
 defaults: [minmax, _self_]
 calibration_method: Fisher
 enable_rotation: true
+enable_splitting: true
+enable_balancing: true
 enable_solver: true

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from qforge.core import events
 from qforge.core.graph import Sample, name_of
-from qforge.core.memory import in_pieces
 from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS
 from qforge.core.operands import activations_read, sole_reader
 from qforge.core.plan import Edge, QuantPlan
@@ -51,8 +50,9 @@ class LayerError:
     similarity: Similarity = field(default_factory=Similarity)
 
     def add(self, exact: np.ndarray, found: np.ndarray) -> None:
-        for pieces in in_pieces(exact, found):
-            self.similarity.add(*(p if self.span == EVERYTHING else p.clip(*self.span) for p in pieces))
+        if self.span != EVERYTHING:
+            exact, found = exact.clip(*self.span), found.clip(*self.span)
+        self.similarity.add(exact, found)
 
 
 def empty_errors(layers: Sequence[Layer], plan: QuantPlan) -> dict[str, LayerError]:

@@ -10,6 +10,7 @@ SWITCHES = {
     "enable_equalization": "Equalization",
     "enable_rotation": "Rotation",
     "enable_smooth_quant": "SmoothQuant",
+    "enable_splitting": "Splitting",
     "enable_balancing": "Balancing",
     "enable_easy_quant": "EasyQuant",
     "enable_solver": "Solver",
@@ -52,8 +53,11 @@ class ObserverSettings:
 class EqualizationSettings:
     sweeps: int = setting(10, "Cross-layer equalisation: the passes over all layers.", minimum=1)
     max_gain: float = setting(16.0, "The largest factor by which a channel is scaled up or down.", minimum=1)
-    balance_strength: float = setting(
-        0.5, "Channel balancing: 0 evens out the weights, 1 the activations.", minimum=0, maximum=1
+    balance_strength: float | None = setting(
+        None,
+        "Channel balancing: 0 evens out the weights, 1 the activations. Unset, each tensor gets its own.",
+        minimum=0,
+        maximum=1,
     )
 
 
@@ -224,9 +228,13 @@ class MethodSettings:
     memory_budget_gb: float = setting(4.0, "The host memory to stay under, in GB.", minimum=0)
     enable_equalization: bool = setting(False, "Even out the weights' ranges across layers.")
     enable_rotation: bool = setting(
-        False, "Mix the channels between layers that have no activation function between them."
+        False,
+        "Mix the channels where that cancels out: between layers, in attention and in residual streams.",
     )
     enable_balancing: bool = setting(False, "Even out the ranges of each activation's channels.")
+    enable_splitting: bool = setting(
+        False, "Give the few hidden channels of a transformer's MLP that dwarf the rest layers of their own."
+    )
     enable_solver: bool = setting(False, "Choose codes, scales and biases by least squares.")
     enable_bias_correction: bool = setting(False, "Remove each layer's mean error through its bias.")
     enable_qdrop: bool = setting(

@@ -158,13 +158,12 @@ class Network:
         samples = len(next(iter(inputs.values()))) if inputs else 1
         last_reader = {value.name: node for node in nodes for value in node.inputs if value is not None}
         for node in nodes:
-            results = self._evaluate(node, live, samples, hooks)
+            for value, tensor in zip(node.outputs, self._evaluate(node, live, samples, hooks), strict=False):
+                if value.name:
+                    live[value.name] = hooks.write(value.name, tensor)
             for read in node.inputs:
                 if read is not None and last_reader[read.name] is node and read.name not in keep:
                     live.pop(name_of(read), None)
-            named = ((value.name, tensor) for value, tensor in zip(node.outputs, results, strict=False))
-            live |= {name: hooks.write(name, tensor) for name, tensor in named if name}
-            del results
         return {name: live[name] for name in keep}
 
     def constant(self, value: ir.Value) -> Tensor:
@@ -172,8 +171,9 @@ class Network:
         if name not in self._constants:
             with warnings.catch_warnings(action="ignore"):  # read-only arrays are shared, never written
                 tensor = torch.from_numpy(np.asarray(constant_of(value)))
-            tensor = in_conv_order(tensor) if name in self._weights else tensor
-            self._constants[name] = tensor.to(self.device, non_blocking=True)
+            self._constants[name] = (in_conv_order(tensor) if name in self._weights else tensor).to(
+                self.device
+            )
         return self._constants[name]
 
     def layer_parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:

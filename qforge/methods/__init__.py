@@ -2,6 +2,7 @@
 
 from qforge.methods import (
     adaround,
+    balancing,
     bias_correction,
     easy_quant,
     equalizers,
@@ -10,9 +11,10 @@ from qforge.methods import (
     observers,
     rotation,
     solver,
+    splitting,
 )
 
 __all__ = [
-    "adaround", "bias_correction", "easy_quant", "equalizers", "fisher_ranges",
-    "lsq", "observers", "rotation", "solver",
+    "adaround", "balancing", "bias_correction", "easy_quant", "equalizers", "fisher_ranges",
+    "lsq", "observers", "rotation", "solver", "splitting",
 ]  # fmt: skip

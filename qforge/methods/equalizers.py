@@ -1,4 +1,4 @@
-"""Three ways to pick a factor for each channel. The layers that write it divide, and its readers multiply."""
+"""Two ways to pick a factor for each channel. The layers that write it divide, and its readers multiply."""
 
 import math
 
@@ -46,29 +46,7 @@ class SmoothQuant(GraphPass):
         for region, peak in ranked[: math.ceil(settings.smooth_quant_threshold * len(ranked))]:
             read = problem.reader_ranges(region)
             divisors = peak.clip(1e-5) ** strength / read.clip(1e-5) ** (1 - strength)
-            problem.divide(region, _only_raising(divisors, peak, settings.equalization.max_gain))
-        return problem.rescaled()
-
-
-@register_method("Balancing")
-class Balancing(GraphPass):
-    """Lifts the weak channels of every region towards the strongest, so that they use more codes.
-
-    A depthwise reader has a weight scale for each input channel, so this costs it nothing. Any other reader's
-    weights become less even, so the channels are then lifted only part of the way.
-    """
-
-    reads = "equalization.balance_strength equalization.max_gain"
-
-    def rewrite(self, problem: GraphProblem) -> ir.Model | None:
-        constants = self.settings.equalization
-        for region, peak in _peaks(problem):
-            readers = [problem.reader_weights(node) for node in region.readers]
-            free = self.settings.per_channel and all(weights.shape[1] == 1 for weights in readers)
-            strength = 1.0 if free else constants.balance_strength
-            read = np.max([_relative_ranges(weights) for weights in readers], 0)
-            divisors = peak.clip(_TINY) ** strength / read.clip(1e-3) ** (1 - strength)
-            problem.divide(region, _only_raising(divisors, peak, constants.max_gain))
+            problem.divide(region, only_raising(divisors, peak, settings.equalization.max_gain))
         return problem.rescaled()
 
 
@@ -78,14 +56,7 @@ def _peaks(problem: GraphProblem) -> list[tuple[Region, np.ndarray]]:
     return [(region, by_batch[region].max(0)) for region in problem.regions]
 
 
-def _relative_ranges(weights: np.ndarray) -> np.ndarray:
-    """How near each input channel's weights come to their output channels' largest, as a root mean square."""
-    magnitudes = np.abs(weights).max(3)
-    relative = magnitudes / magnitudes.max(1, keepdims=True).clip(_TINY)
-    return np.sqrt(np.square(relative).mean(2)).reshape(-1)
-
-
-def _only_raising(divisors: np.ndarray, peak: np.ndarray, max_gain: float) -> np.ndarray:
+def only_raising(divisors: np.ndarray, peak: np.ndarray, max_gain: float) -> np.ndarray:
     """Rescales the divisors so that the tensor's range is unchanged. All-zero channels are left alone."""
     alive = peak > _TINY
     if not alive.any():

@@ -3,17 +3,21 @@
 There, as in MobileNet's bottlenecks, any invertible T cancels out: (V T⁻¹)(T W) = V W. T first balances the
 writers W against the readers V, so that neither magnifies the other's rounding errors. Then it rotates at
 random, which spreads each outlying weight over all channels (as in QuaRot, arXiv:2404.00456).
+Attention heads and the residual streams of transformers have modules of their own.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from qforge.config.schema import QuantConfig
+from qforge.methods.bases import balancing, random_rotation
+from qforge.methods.head_rotation import rotate_heads
+from qforge.methods.stream_rotation import add_rotating_layers, is_worth_rotating, rotate_constants
+from qforge.quant.equalize.added_nodes import Additions
 from qforge.quant.equalize.regions import Region
+from qforge.quant.equalize.streams import find_streams
 from qforge.quant.graph_pass import GraphPass, GraphProblem
 from qforge.quant.method import register_method
-
-_DAMPING = 1e-3  # of the mean eigenvalue. It bounds how far T stretches a direction that one side ignores
 
 
 @register_method("Rotation")
@@ -22,7 +26,17 @@ class Rotation(GraphPass):
         for region in problem.regions:
             if region.is_linear:
                 _rotate(region, problem, self.settings)
-        return problem.rescaled()
+        rotate_heads(problem)
+        graph = problem.network.model.graph
+        streams = [] if problem.keeps_shapes_free else list(filter(is_worth_rotating, find_streams(graph)))
+        for stream in streams:
+            rotate_constants(stream, problem)
+        if (model := problem.rescaled()) is None:
+            return None
+        additions = Additions(model)
+        for stream in streams:
+            add_rotating_layers(stream, additions)
+        return additions.result()
 
 
 def _rotate(region: Region, problem: GraphProblem, settings: QuantConfig) -> None:
@@ -31,7 +45,7 @@ def _rotate(region: Region, problem: GraphProblem, settings: QuantConfig) -> Non
     readers = [problem.reader_weights(node)[0].astype(np.float64) for node in region.readers]
     if not (any(map(np.any, writers)) and any(map(np.any, readers))):
         return
-    basis = _random_rotation(region.channels) @ _balancing(_damped(_gram(writers)), _damped(_gram(readers)))
+    basis = random_rotation(region.channels) @ balancing(_unit(_gram(writers)), _unit(_gram(readers)))
     inverse = np.linalg.inv(basis)
     rotated = [np.tensordot(basis, w, 1) for w in writers], [np.tensordot(inverse.T, v, 1) for v in readers]
     if _product_error(*rotated, settings) < _product_error(writers, readers, settings):
@@ -44,23 +58,8 @@ def _gram(weights: list[np.ndarray]) -> np.ndarray:
     return rows @ rows.T
 
 
-def _damped(gram: np.ndarray) -> np.ndarray:
-    return gram / gram.diagonal().mean() + _DAMPING * np.eye(len(gram))
-
-
-def _balancing(made: np.ndarray, read: np.ndarray) -> np.ndarray:
-    """The symmetric T for which T·made·T equals T⁻¹·read·T⁻¹."""
-    root, inverse_root = _power(made, 0.5), _power(made, -0.5)
-    return _power(inverse_root @ _power(root @ read @ root, 0.5) @ inverse_root, 0.5)
-
-
-def _power(symmetric: np.ndarray, exponent: float) -> np.ndarray:
-    values, vectors = np.linalg.eigh(symmetric)
-    return (vectors * values**exponent) @ vectors.T
-
-
-def _random_rotation(size: int) -> np.ndarray:
-    return np.linalg.qr(np.random.default_rng(size).normal(size=(size, size))).Q
+def _unit(gram: np.ndarray) -> np.ndarray:
+    return gram / gram.diagonal().mean()
 
 
 def _product_error(writers: list[np.ndarray], readers: list[np.ndarray], settings: QuantConfig) -> float:

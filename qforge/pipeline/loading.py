@@ -10,7 +10,7 @@ import onnx_ir as ir
 from qforge.config.schema import BuildConfig, ModelType
 from qforge.core.editing import Editor
 from qforge.core.errors import UserError
-from qforge.core.graph import constant_of, has_weights, name_of, npu_nodes, shape_of
+from qforge.core.graph import constant_of, has_weights, input_at, name_of, npu_nodes, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.engine.custom_ops import load_model
 from qforge.frontend import ModelSettings
@@ -86,9 +86,15 @@ def _carry_over_graph_passes(original: ir.Model, equalized: ir.Model, model: ir.
     before, after = ({node.name: node for node in each.graph} for each in (original, equalized))
     edit = Editor(model)
     for node in npu_nodes(model.graph):
-        for index, (old, new) in enumerate(
-            zip(before[node.name].inputs, after[node.name].inputs, strict=True)
-        ):
-            was, now = constant_of(old), constant_of(new)
-            if was is not None and now is not None and now is not was and not np.array_equal(was, now):
-                node.replace_input_with(index, edit.at(node).constant(now, like=new))
+        for index, new in enumerate(after[node.name].inputs):
+            was, now = constant_of(input_at(before[node.name], index)), constant_of(new)
+            if now is None or now is was or (was is not None and np.array_equal(was, now)):
+                continue
+            given = constant_of(input_at(node, index))
+            if before.keys() != after.keys() or (was is not None and not np.array_equal(was, given)):  # type: ignore[arg-type]
+                raise UserError(
+                    f"a graph pass changed the node {node.name!r} in a way that holds for the main shapes "
+                    "alone. Build from the ONNX file, with the extra shapes set."
+                )
+            node.resize_inputs(max(len(node.inputs), index + 1))
+            node.replace_input_with(index, edit.at(node).constant(now, like=new))

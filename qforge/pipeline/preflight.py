@@ -27,6 +27,7 @@ from qforge.pipeline.saved_build import RESTARTS, load_build, with_saved_preproc
 from qforge.pipeline.unused import warn_about_unused_settings
 from qforge.quant.annotate import state_links
 from qforge.quant.auto.goal import read_goal
+from qforge.quant.equalize.added_nodes import before_graph_passes
 from qforge.quant.method import check_methods
 from qforge.quant.placement import place_types
 from qforge.targets import select_target
@@ -71,9 +72,10 @@ def prepare(config: BuildConfig) -> Prepared:
     if loaded.plan:
         state_links(model.graph, config.quant.state_pairs)
     else:
-        annotation = place_types(model.graph, config.quant, target.scheme)
+        settings = before_graph_passes(config.quant)
+        annotation = place_types(model.graph, settings, target.scheme)
         if config.quant.check and not target.scheme.dictates_types:
-            check_types(model.graph, annotation.plan, config.quant, target.scheme, annotation.weight_types)
+            check_types(model.graph, annotation.plan, settings, target.scheme, annotation.weight_types)
     return Prepared(config, target, loaded, metric, hardware)
 
 

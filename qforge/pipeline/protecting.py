@@ -8,13 +8,14 @@ import onnx_ir as ir
 
 from qforge.config.schema import BuildConfig, ModelType, QuantConfig
 from qforge.core import events
-from qforge.core.graph import move_to_cpu, name_of, npu_nodes, on_cpu
+from qforge.core.graph import move_to_cpu, name_of, npu_nodes, on_cpu, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.core.rewriting import apply_rules
 from qforge.core.scheme import Scheme
 from qforge.lowering import why_unsupported
 from qforge.lowering.settings import batch_limit
 from qforge.quant.auto.search import Outcome
+from qforge.quant.equalize.added_nodes import before_graph_passes, is_added
 from qforge.quant.placement import place_types, wanted_precision
 from qforge.quant.precision import FP32
 from qforge.quant.protection.decoding import float_decoding, wide_decoding
@@ -52,7 +53,7 @@ def _with_decoding_on_cpu(model: ir.Model, config: BuildConfig, scheme: Scheme) 
     if has_float or must_stay_whole or not nodes:
         return model
     with events.muted():  # the preflight has already warned about the user's entries
-        precision = wanted_precision(model.graph, settings, scheme)
+        precision = wanted_precision(model.graph, before_graph_passes(settings), scheme)
     if any(precision[node].pinned for node in nodes):
         return model
     moved, names = model.clone(), set(map(name_of, nodes))
@@ -66,7 +67,8 @@ def account(
     """What was widened or moved and why, and the latency without it. Empty if nothing was."""
     scheme = target.scheme
     with events.muted():
-        unprotected = target.adapt(unprotected) if any(map(on_cpu, model.graph)) else model
+        is_another = any(on_cpu(node) or is_added(node) for node in model.graph)
+        unprotected = target.adapt(unprotected) if is_another else model
     given = {node.name for node in unprotected.graph if on_cpu(node)}
     moved = [name_of(node) for node in model.graph if on_cpu(node) and node.name not in given]
     changes = {("the CPU", DECODING): moved, **_by_structure(model.graph, settings, scheme)}
@@ -77,7 +79,7 @@ def account(
     ]
     if not (listed and scheme.latency_ms) or any(map(why_unsupported, npu_nodes(unprotected.graph))):
         return {"changes": listed} if listed else {}
-    uniform = _uniform_plan(unprotected, outcome.plan, settings, scheme)
+    uniform = _uniform_plan(unprotected, outcome.plan, before_graph_passes(settings), scheme)
     return {"changes": listed, "unprotected_latency_ms": scheme.latency_ms(unprotected, uniform)}
 
 
@@ -115,10 +117,12 @@ def _uniform_plan(model: ir.Model, protected: QuantPlan, settings: QuantConfig, 
     """A plan with the types of `quant.protect=false`. Its scales are arbitrary: latency ignores them."""
     annotation = place_types(model.graph, replace(settings, protect=False), scheme)
     plan = annotation.plan
-    plan.groups = {name: replace(grid, scale=1 / grid.dtype.qmax) for name, grid in plan.groups.items()}
+    for name, grid in plan.groups.items():  # but a zero point other than 0 can cost a subtraction
+        has_zero_point = not grid.dtype.signed and bool((protected.tensor_grid(name) or grid).zero_point)
+        plan.groups[name] = replace(grid, scale=1 / grid.dtype.qmax, zero_point=int(has_zero_point))
     for node, dtype in annotation.weight_types.items():
         layer = protected.weights.get(name_of(node))
-        if layer is None or layer.dtype != dtype:
+        if layer is None or (layer.dtype, layer.codes.shape) != (dtype, shape_of(node.inputs[1])):
             layer = round_to_nearest(node, dtype, QuantPlan(), settings)
         plan.weights[name_of(node)] = settle_bias(node, replace(layer, bias=0 * layer.bias), plan, settings)
     return plan

@@ -32,7 +32,8 @@ def find_plan(
     assert judges
     settings, scheme = config.quant, prepared.target.scheme
     work_folder = _usable(Path(config.work_dir)) if config.work_dir else stage
-    network = equalize(original, data.feeds, settings)
+    has_other_shapes = any(processor.src_extra_shapes for processor in config.input_processors)
+    network = equalize(original, data.feeds, settings, scheme, has_other_shapes)
     if settings.protect or settings.enable_auto:
         goal = read_goal(settings, scheme, has_metric=prepared.metric is not None)
         by_map = "map_change" in goal.least

@@ -14,7 +14,8 @@ from qforge.quant.method import METHODS, OBSERVERS, Method, chosen_methods, lear
 
 _OTHER_DEFAULTS = {
     "quant.finetune_batch_size": 4,  # Pulsar2's manual says 4, and its proto 1
-    **{"quant.enable_solver": True, "quant.enable_rotation": True, "quant.calibration_method": "Fisher"},
+    "quant.calibration_method": "Fisher",
+    **{f"quant.enable_{method}": True for method in ("solver", "rotation", "splitting", "balancing")},
 }
 _USED_BY_EVERY_BUILD = (
     *("quant.precision_analysis*", "quant.input_sample_dir", "quant.input_configs"),

@@ -67,9 +67,7 @@ class Evidence:
 
     def values(self, name: str) -> np.ndarray:
         """Of all the samples, joined along the first axis."""
-        return np.concatenate([np.atleast_1d(result[name]) for result in self.results]).astype(
-            np.float32, copy=False
-        )
+        return np.concatenate([np.atleast_1d(result[name]) for result in self.results]).astype(np.float32)
 
     def is_called(self, name: str, pattern: str) -> bool:
         return re.search(pattern, name, re.IGNORECASE) is not None

@@ -40,7 +40,8 @@ def write(path, content=""):
 
 def test_the_default_is_the_demo_with_the_schema_defaults(tmp_path):
     config = load_config()
-    solve = QuantConfig(calibration_method="MSE", enable_rotation=True, enable_solver=True)
+    switches = {f"enable_{name}": True for name in ("rotation", "splitting", "balancing", "solver")}
+    solve = QuantConfig(calibration_method="Fisher", **switches)
     assert config == BuildConfig(model=ModelConfig("demo"), quant=solve, output_dir=config.output_dir)
     assert config.output_dir.startswith("outputs/")
     assert not list(tmp_path.iterdir())

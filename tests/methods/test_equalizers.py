@@ -198,7 +198,7 @@ def test_the_smooth_quant_threshold_takes_the_worst_outliers_first(threshold, ex
 @each_equalizer
 def test_no_channel_moves_by_more_than_max_gain(switches):
     model = after_an_uneven_layer(PASSES["relu"][0])
-    result = equalized(model, **switches, equalization={"max_gain": 1.5})
+    result = equalized(model, **switches, equalization={"max_gain": 1.5, "balance_strength": 1})
     gains = np.abs(np.log(weight_of(result, "uneven") / weight_of(model, "uneven")))
     assert np.exp(gains.max()) == pytest.approx(1.5, rel=1e-5)
 

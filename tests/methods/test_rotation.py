@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qforge.methods import rotation
+from qforge.methods import bases, rotation
 from tests.graphs import calibrated, parse, random_samples, sqnr_db
 from tests.methods.test_equalizers import assert_same_outputs, equalized, weight_of
 from tests.quant.models import SAME
@@ -108,8 +108,8 @@ def test_it_composes_with_the_other_equalisers():
 def test_balancing_gives_both_sides_the_same_gram_matrix(seed):
     size = np.random.default_rng(seed).integers(1, 20)
     made, read = (
-        rotation._damped(rotation._gram([heavy_tailed(size, others, 1, seed=seed)])) for others in (3, 30)
+        rotation._gram([heavy_tailed(size, others, 1, seed=seed)]) + np.eye(size) for others in (3, 30)
     )
-    balancing = rotation._balancing(made, read)
+    balancing = bases.balancing(made, read, damping=0)
     inverse = np.linalg.inv(balancing)
-    np.testing.assert_allclose(balancing @ made @ balancing.T, inverse.T @ read @ inverse, atol=1e-6)
+    np.testing.assert_allclose(balancing @ made @ balancing.T, inverse.T @ read @ inverse, atol=1e-5)

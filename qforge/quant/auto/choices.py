@@ -16,6 +16,7 @@ from qforge.core.plan import Edge, IntType
 from qforge.core.scheme import Integers, Scheme
 from qforge.frontend import original_op_types
 from qforge.quant.annotate import Annotation
+from qforge.quant.equalize.added_nodes import is_added
 from qforge.quant.placement import place_types, wanted_precision
 from qforge.quant.precision import FP32
 from qforge.quant.protection.structure import USUAL_BITS
@@ -167,12 +168,13 @@ class Choices:
         """Pulsar2 names fused nodes itself, so they are selected by their op type or by their tensors."""
         types = {node: self._types(node, mix[node]) for node in mix if mix[node] != self.options[node][0]}
         present = Counter(node.op_type for node in self._precision)
+        own = {node.op_type for node in self._precision if not is_added(node)}
         alike = Counter((node.op_type, wanted) for node, wanted in types.items())
         op_types: dict[_Types, set[str]] = defaultdict(set)
         names: dict[_Types, list[str]] = defaultdict(list)
         by_tensors = []
         for node, wanted in types.items():
-            if alike[node.op_type, wanted] == present[node.op_type]:
+            if alike[node.op_type, wanted] == present[node.op_type] and node.op_type in own:
                 op_types[wanted].add(node.op_type)
             elif _is_fused(node) and len(read := activations_read(node)) == 1:
                 end = [name_of(node.outputs[0])]

@@ -15,7 +15,16 @@ from qforge.core.graph import (
     on_cpu,
     shape_of,
 )
-from qforge.core.op_traits import COMMUTES_WITH_SCALING, ELEMENTWISE, LINEAR, RESHAPES, ROW_NORMS, SUMS
+from qforge.core.op_traits import (
+    COMMUTES_WITH_SCALING,
+    ELEMENTWISE,
+    GLOBAL_MEANS,
+    LINEAR,
+    RESHAPES,
+    ROW_NORMS,
+    SUMS,
+)
+from qforge.quant.tables import tied_layers
 
 
 @dataclass(eq=False)
@@ -37,16 +46,34 @@ class Region:
             node.op_type in LINEAR for node in passed
         )
 
+    @property
+    def can_shift(self) -> bool:
+        """Whether the readers' biases can give back what the one writer's bias takes from a channel."""
+        passed = [node for value in self.tensors if (node := value.producer()) and node not in self.writers]
+        return (
+            len(self.writers) == 1
+            and self.writers[0].op_type != "RMSNormalization"
+            and all(node.op_type in RESHAPES | GLOBAL_MEANS for node in passed)
+            and all(map(sees_no_padding, self.readers))
+        )
+
+
+def sees_no_padding(layer: ir.Node) -> bool:
+    """Whether a constant that is added to its input changes all its outputs alike."""
+    return layer.op_type != "ConvTranspose" and not any(attribute(layer, "pads", ()))
+
 
 def find_regions(graph: ir.Graph) -> Iterator[Region]:
+    """None that would change a layer whose weights are an embedding table, which is stored only once."""
     seen: set[ir.Value] = set()
+    tied = tied_layers(graph).keys()
     for node in npu_nodes(graph):
         start = node.outputs[0]
         if (axis := _written_axis(node)) is not None and start not in seen:
             region = Region(shape_of(start)[axis], {start: axis})
             closed = _grow(region)
             seen.update(region.tensors)
-            if closed and region.readers:
+            if closed and region.readers and tied.isdisjoint((*region.writers, *region.readers)):
                 yield region
 
 
