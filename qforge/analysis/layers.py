@@ -46,7 +46,7 @@ class LayerError:
     layer: Layer
     output: ir.Value
     span: Span
-    """What lies beyond it makes no difference to the next layer, so clipping it is no error."""
+    """Values beyond this span make no difference to the next layer, so clipping them is not an error."""
     similarity: Similarity = field(default_factory=Similarity)
 
     def add(self, exact: np.ndarray, found: np.ndarray) -> None:

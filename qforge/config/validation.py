@@ -1,4 +1,4 @@
-"""The rules that need no model and no other file: those that tie one setting to another."""
+"""The checks that need no model and no other file: the rules that relate one setting to another."""
 
 import re
 from collections import Counter
@@ -44,7 +44,7 @@ def validate(config: BuildConfig) -> BuildConfig:
 
 
 def finish(data: dict[str, Any], file: ConfigFile | None, *, find_files: bool = True) -> BuildConfig:
-    """The checked config, with its paths found."""
+    """The checked config, with its paths resolved."""
     config = checked(data, file)
     if file and config.model.source == "demo":
         raise UserError(f"The demo model has its own settings and cannot be combined with {file.path}.")

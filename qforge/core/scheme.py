@@ -10,7 +10,7 @@ from qforge.core.plan import Datapath, IntType, QuantPlan
 
 
 class Integers(Enum):
-    """Where activations are integers. Wherever else, they and the constants are FP16."""
+    """Where activations are integers. Everywhere else, activations and constants are FP16."""
 
     EVERYWHERE = auto()
     LAYER_INPUTS = auto()
@@ -38,7 +38,7 @@ class Scheme:
     activation_type: IntType | None = None
     """The type of every activation, if the config has no say in it."""
     weight_type: Callable[[ir.Node], IntType | None] | None = None
-    """Likewise for each layer's weights. Where it gives None, they stay float."""
+    """Gives each layer's weight type, if the config has no say in it. None leaves the weights float."""
     datapath: Datapath = field(default_factory=Datapath)
     runs_custom_ops: bool = False
     """A custom op is handed off whole, for the user's own kernel, so nothing inside it is quantized."""

@@ -141,11 +141,11 @@ class _Inserter:
         if layer.integer_bias and node.op_type != "FullyConnected":
             source = node.inputs[0]
             assert source in self.grids, f"{name} has an integer bias but a float input"
-            step = self.grids[source].scale
+            input_scale = self.grids[source].scale
             bias = self._stored(
                 f"{name}_bias",
-                layer.bias_codes(step),
-                layer.bias_scale(step).astype(np.float32),
+                layer.bias_codes(input_scale),
+                layer.bias_scale(input_scale).astype(np.float32),
                 np.zeros(1, np.int32),
                 0 if per_channel else None,
             )

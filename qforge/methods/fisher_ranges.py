@@ -12,12 +12,12 @@ from torch import Tensor
 from qforge.core.plan import IntType
 from qforge.quant.observers import HistogramObserver, register_observer
 
-_DROPPED_BITS = 19  # of an FP32 number, which leaves 16 bins for each power of two
+_DROPPED_BITS = 19  # low bits dropped from an FP32 number, which leaves 16 bins for each power of two
 _BINS = 1 << (31 - _DROPPED_BITS)
 _EDGES = (np.arange(_BINS, dtype=np.int32) << _DROPPED_BITS).view(np.float32)
 _EDGES = _EDGES[np.isfinite(_EDGES)].astype(np.float64)
 _CAUTION = 4
-"""Clipping counts this many times, as other samples have larger values than these few."""
+"""The factor on the cost of clipping, since other samples will have larger values than these few."""
 _BLIND_SHARE = 0.003
 """The weight of plain squared error, for values whose gradient is zero only while they are not clipped."""
 

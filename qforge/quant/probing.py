@@ -50,7 +50,8 @@ class Probe:
         self.samples, self._task = samples, weights.task
         self._given = network
         self._anchor = torch.zeros((), device=network.device, requires_grad=True)
-        self._random = torch.Generator().manual_seed(0)  # on the host, so that every device gets the same
+        # On the host, so that probes do not depend on the device.
+        self._random = torch.Generator().manual_seed(0)
         computed = self.network.activations
         weighed = weights.task.weighs if weights.task else ()
         self._weighed = list(weighed) if all(name in computed for name in weighed) else []
@@ -62,7 +63,7 @@ class Probe:
 
     @torch.no_grad()
     def against_variance(self, names: Collection[str]) -> dict[str, float]:
-        """For each of these that varies: one over its length about its mean, in one sample."""
+        """For each tensor that is not constant: 1 / the norm of one sample, after subtracting the mean."""
         similarities = {name: Similarity() for name in names}
         few = list(_spread(self.samples, _SPREAD_SAMPLES)) if names else []
         for batch in self.network.batches(few):

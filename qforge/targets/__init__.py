@@ -32,7 +32,7 @@ VENDORS: dict[str, str] = {
 
 
 def target_class(vendor: str) -> Any:
-    """A build needs only its own target, and `qforge op` none. Each is slow to import."""
+    """Imported on demand, since each target is slow to import and a build needs only one."""
     return resolve_name(f"qforge.targets.{_CLASSES[vendor]}")
 
 

@@ -1,4 +1,4 @@
-"""What every task offers the judge."""
+"""The base class of tasks, and the data that they take and return."""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,10 +16,10 @@ from qforge.tasks.views import View
 
 
 class Limits(NamedTuple):
-    """Levels of a loss, in its own unit."""
+    """Thresholds on a task's loss, in the same unit as the loss."""
 
     aim: float
-    """What a search for wider types goes down to, so that its choice also holds on other samples."""
+    """The search for wider types aims this low, so that its choice also holds on other samples."""
     tolerated: float
     """Up to here the model is good."""
     ruinous: float
@@ -53,9 +53,12 @@ class Evidence:
 
     graph: ir.Graph
     outputs: list[str]
-    """The model's outputs without a stream's state. A final ArgMax or TopK is stood for by its scores."""
+    """The model's outputs without any state.
+
+    A final ArgMax or TopK is replaced by the scores that it reads.
+    """
     results: Sequence[Sample]
-    """They hold the model's inputs, its outputs, `outputs`, and what any NMS reads."""
+    """For each sample: the model's inputs, its outputs, the tensors in `outputs`, and what any NMS reads."""
     class_count: int = 0
     """How many classes the user or the model's metadata names."""
 
@@ -66,7 +69,7 @@ class Evidence:
         return self.results[0][name].dtype.kind == "f"
 
     def values(self, name: str) -> np.ndarray:
-        """Of all the samples, joined along the first axis."""
+        """The tensor's values in all the samples, joined along the first axis."""
         return np.concatenate([np.atleast_1d(result[name]) for result in self.results]).astype(np.float32)
 
     def is_called(self, name: str, pattern: str) -> bool:
@@ -107,29 +110,29 @@ class Task(ABC):
     needs: ClassVar[str] = "other outputs"
     """The outputs that it can read, for the message when there are none."""
     limits: Limits
-    """Of `loss`."""
+    """The thresholds on `loss`."""
     fewest: ClassVar[int] = 1
-    """With a smaller `Tally.count` it cannot tell, and the outputs are judged as plain tensors."""
+    """The least `Tally.count` to judge by. With fewer, the outputs are judged as plain tensors."""
     reads: list[str]
-    """The tensors that `compare` is given. The task speaks for the outputs among them."""
+    """The tensors that `compare` is given. The task judges the outputs among them."""
     weighs: Sequence[str] = ()
     """The outputs for which it has `weights`."""
 
     @classmethod
     @abstractmethod
     def recognise(cls, evidence: Evidence, told: bool = False) -> Self | None:
-        """With `told`, the user has named this task, so outputs of a fitting shape are proof enough."""
+        """The task, if it fits the model. With `told` the user named it, so fitting shapes are enough."""
 
     @abstractmethod
     def compare(self, exact: Sample, found: Sample) -> Tally:
-        """One sample, in the float model and in the quantized one."""
+        """Compares one sample's results in the float model (`exact`) and in the quantized one (`found`)."""
 
     def weights(self, exact: Sample) -> Sample:
         """How much an error counts in each element of those outputs, given one sample's float values."""
         return {}
 
     def loss(self, tally: Tally) -> float:
-        """What `limits` are held against."""
+        """The figure that is compared with `limits`."""
         return tally.loss
 
     @abstractmethod

@@ -234,7 +234,7 @@ class Search:
             events.note(f"quant=auto reached {outcome}.")
         else:
             events.warn(
-                f"quant=auto cannot reach {describe(goal.least) or 'a whole model'}. "
+                f"quant=auto cannot reach {describe(goal.least) or 'a working model'}. "
                 f"It settled for {outcome}. {self._advice(final)}"
             )
         return {

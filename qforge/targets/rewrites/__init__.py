@@ -1,4 +1,4 @@
-"""Saying with other ops, exactly, what a chip cannot run as it is written."""
+"""Exact rewrites, in terms of other ops, of what a chip cannot run as it is written."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
