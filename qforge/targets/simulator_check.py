@@ -4,6 +4,7 @@ One code rounded the other way changes all the layers after it, so two correct r
 as each differs from the float model. The gap is therefore measured in units of the plan's own error.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,23 +34,29 @@ def check_simulator(build: Handoff, run: ToolRun) -> dict[str, Any]:
         grid = build.plan.tensor_grid(name)
         sides = (_flat(side, name) for side in (run.simulated, planned, exact))
         outputs[name] = _compared(*sides, scale=grid.scale if grid else 0.0)
-    gap = max(each["gap"] for each in outputs.values())
+    allowed = {name: _tolerance(sum(each[name].size for each in planned)) for name in names}
+    worst = max(names, key=lambda name: outputs[name]["gap"] / allowed[name])
     return {
         "tool": run.tool,
         "samples": len(samples),
-        "gap": gap,
-        "tolerance": TOLERANCE,
-        "passed": gap <= TOLERANCE,
+        "worst": worst,
+        "gap": outputs[worst]["gap"],
+        "tolerance": allowed[worst],
+        "passed": outputs[worst]["gap"] <= allowed[worst],
         "outputs": outputs,
     }
 
 
 def why_it_strays(check: dict[str, Any]) -> str:
-    name, worst = max(check["outputs"].items(), key=lambda each: each[1]["gap"])
     return (
-        f"the simulator of {check['tool']} strays from our plan: at {name!r} the gap is {worst['gap']:.3g} "
-        f"times the plan's own error, and {check['tolerance']:g} is allowed"
+        f"the simulator of {check['tool']} strays from our plan: at {check['worst']!r} the gap is "
+        f"{check['gap']:.3g} times the plan's own error, and {check['tolerance']:g} is allowed"
     )
+
+
+def _tolerance(values: int) -> float:
+    """Over few values, the gap of a correct run varies by chance. This allows three standard deviations."""
+    return max(TOLERANCE, round(math.sqrt(2) * math.exp(3 / math.sqrt(max(values, 1))), 1))
 
 
 def _flat(results: Sequence[Sample], name: str) -> np.ndarray:

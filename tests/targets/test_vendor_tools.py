@@ -10,6 +10,7 @@ import pytest
 import qforge
 from qforge import targets
 from qforge.frontend.reference import ReferenceSession
+from qforge.targets.simulator_check import TOLERANCE, _tolerance
 from qforge.targets.target import CompiledLayer, ToolRun
 from qforge.targets.vendor_tool import VendorTool, find_program
 from tests.analysis.builds import normal, project, weights
@@ -76,6 +77,13 @@ def test_a_tool_that_fails_costs_only_its_own_files(build, tmp_path, script, tim
     assert (tmp_path / "out/chip/maker.log").read_text() == "so far\n"
     assert (tmp_path / "out/quant/model.qdq.onnx").is_file()
     assert "There is no file for the board" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("values", [2, 10, 40, 1000])
+def test_unrelated_rounding_errors_seldom_fail_however_few_the_values(values):
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 2000, values))
+    gaps = np.linalg.norm(theirs - ours, axis=1) / np.linalg.norm(ours, axis=1)
+    assert np.mean(gaps > _tolerance(values)) < 0.01 and _tolerance(1000) == TOLERANCE
 
 
 def test_a_program_is_found_as_its_setting_says(tmp_path):

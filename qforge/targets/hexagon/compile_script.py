@@ -61,10 +61,12 @@ def load_tensors(path: Path) -> dict[str, np.ndarray]:
 def simulate(compiled: Path, provider: dict[str, str], samples: list[Path]) -> None:
     """Runs the compiled file itself. Each sample's file is replaced by its results."""
     session = open_session(compiled, provider, {})
-    inputs, outputs = ([each.name for each in side] for side in (session.get_inputs(), session.get_outputs()))
+    # An FP16 model's inputs have become FP32.
+    types = {each.name: np.float32 if each.type == "tensor(float)" else None for each in session.get_inputs()}
+    outputs = [each.name for each in session.get_outputs()]
     for path in samples:
         sample = load_tensors(path)
-        results = session.run(outputs, {name: sample[name] for name in inputs})
+        results = session.run(outputs, {name: np.asarray(sample[name], types[name]) for name in types})
         save_tensors(path, dict(zip(outputs, results, strict=True)))
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from qforge.config.fields import changed_fields
-from qforge.config.schema import BuildConfig, DataType
+from qforge.config.schema import BuildConfig, DataType, ModelType
 from qforge.core import events
 from qforge.core.errors import UserError
 from qforge.core.files import write_json, write_text
@@ -103,7 +103,7 @@ class HexagonTarget(Target):
             simulated = list(map(compile_script.load_tensors, files))
         step = NextStep(
             f"Load {FOLDER}/{BOARD_FILE} on a {self.scheme.name} device, in ONNX Runtime with "
-            f"{PACKAGE} {version} or later."
+            f"{PACKAGE} {version} or later. Feed it what you feed the float model."
         )
         return ToolRun(f"{PACKAGE} {version}", [step], layers, simulated)
 
@@ -121,8 +121,10 @@ def _refuse_processing(config: BuildConfig) -> None:
     """A board file without it would take or give other data than the config says."""
     keys = [f"compiler.{key}" for key in changed_fields(config.compiler) if "batch" in key]
     keys += ["output_processors"] * bool(config.output_processors)
+    # A restart inherits the mean and std as a processor, and prepares its samples with them.
+    describing = ("tensor_",) if config.model_type == ModelType.ONNX else ("tensor_", "mean", "std")
     for number, processor in enumerate(config.input_processors):
-        changed = (key for key in changed_fields(processor) if not key.startswith("tensor_"))
+        changed = (key for key in changed_fields(processor) if not key.startswith(describing))
         keys += [f"input_processors[{number}].{key}" for key in changed]
     if keys:
         raise UserError(

@@ -112,6 +112,18 @@ def test_without_the_package_the_hand_off_finishes_later(qnn, tmp_path, monkeypa
     assert b":68:35:" in board.read_bytes()  # the compiler's own record of what it built for
 
 
+def test_an_fp16_model_is_compiled_and_can_be_restarted_for_another_architecture(qnn, tmp_path):
+    text = """g (float16[1,3,6,6] x) => (float16[1,4,6,6] y) {
+        wide = Cast <to = 1> (x)  a = Conv(wide, w)  y = Cast <to = 10> (a)
+    }"""
+    samples = [{"x": each["x"].astype("float16")} for each in normal(x=(1, 3, 6, 6))]
+    made = project(tmp_path, as_written(text, w=weights(4, 3, 1, 1)), samples)
+    first = build(made, calibration__mean=[1, 2, 3], calibration__std=[2, 2, 2])
+    again = build(made, out="again", input=first.output_dir, model_type="QuantAxModel", hexagon__arch=79)
+    assert first.metrics["simulator"]["passed"] and again.metrics["simulator"]["passed"]
+    assert b":79:0:" in (again.output_dir / "qualcomm/model_ctx.onnx").read_bytes()
+
+
 def test_compiling_can_be_left_out(tmp_path):
     folder = build(small_cnn(tmp_path), hexagon__compile=False).output_dir / "qualcomm"
     assert sorted(path.name for path in folder.iterdir()) == sorted(hexagon.HexagonTarget.handoff_files)
