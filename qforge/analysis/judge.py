@@ -1,5 +1,6 @@
 """The judge compares any plan with the float model, by the measure that suits the model's task."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,10 +18,11 @@ from qforge.analysis.verdict import Verdict
 from qforge.config.inputs import DataSettings
 from qforge.core import events
 from qforge.core.errors import UserError
-from qforge.core.graph import Sample, Samples, name_of
+from qforge.core.graph import Sample, Samples, name_of, shape_of
 from qforge.core.plan import QuantPlan
 from qforge.data import SampleSet
 from qforge.engine.network import Network
+from qforge.quant.budget import MemoryBudget
 from qforge.quant.probing import OutputWeights
 from qforge.tasks import choose_task
 from qforge.tasks.classification import Classification
@@ -28,7 +30,7 @@ from qforge.tasks.detection import Detection
 from qforge.tasks.parts import Part, find_parts, judged_outputs, scores_behind
 from qforge.tasks.task import Evidence, Task
 
-_REMEMBERED_ELEMENTS = 1 << 28
+_EVIDENCE_ELEMENTS = 1 << 25  # a task is recognised from fewer samples if their outputs are larger
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Purpose:
         suppressed = [v for node in graph if node.op_type == "NonMaxSuppression" for v in node.inputs[:2]]
         shown = [*graph.inputs, *graph.outputs, *(v for v in suppressed if v and v.producer())]
         tensors = dict.fromkeys([*outputs, *map(name_of, shown)])
+        size = sum(math.prod(shape_of(original.activations[name])) for name in original.outputs)
+        few = few[: max(1, _EVIDENCE_ELEMENTS // max(size, 1))]
         results = original.retrying(lambda: list(predictions(original, QuantPlan(), few, {}, tensors)))
         evidence = Evidence(graph, outputs, results, class_count)
         task = choose_task(task_name, evidence)
@@ -69,8 +73,16 @@ class Purpose:
 
 class Judge:
     def __init__(
-        self, purpose: Purpose, samples: Samples, metric: UserMetric | None = None, *, held_out: bool = True
+        self,
+        purpose: Purpose,
+        samples: Samples,
+        metric: UserMetric | None = None,
+        *,
+        held_out: bool = True,
+        room: float = math.inf,
     ) -> None:
+        """`room` is the bytes that `remember` may take."""
+        self._room = room
         self.purpose, self.samples, self._metric, self._held_out = purpose, samples, metric, held_out
         original, task = purpose.original, purpose.task
         ends = original.model.graph.outputs
@@ -87,11 +99,11 @@ class Judge:
         self.box_labels = original.retrying(self._find_box_labels)
 
     def remember(self) -> None:
-        """Keeps the float model's results, for a judge that will see many plans, unless they are huge."""
+        """Keeps the float model's results, for a judge that will see many plans, if there is room."""
 
         def kept() -> list[Sample]:
             first = next(results := iter(self._float_results()))
-            fits = sum(array.size for array in first.values()) * len(self.samples) <= _REMEMBERED_ELEMENTS
+            fits = sum(array.nbytes for array in first.values()) * len(self.samples) <= self._room
             return [first, *results] if fits else []
 
         if self._remembered is None:
@@ -190,10 +202,11 @@ def appoint_judges(
     purpose = Purpose.of(
         original, data.few, config.quant.state_pairs, config.eval.task, labelled, len(config.eval.class_names)
     )
-    final = Judge(purpose, data.scored, metric, held_out=data.held_out is not None)
+    room = MemoryBudget(original, config.quant).for_outputs
+    final = Judge(purpose, data.scored, metric, held_out=data.held_out is not None, room=room)
     if data.steering is None or data.steering is data.scored:
         return Judges(final, final)
-    return Judges(final, Judge(purpose, data.steering, metric if data.search else None))
+    return Judges(final, Judge(purpose, data.steering, metric if data.search else None, room=room))
 
 
 def _labels_for(task: Task | None, samples: Samples) -> list[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qforge.core import events
 from qforge.core.graph import Sample, name_of
+from qforge.core.memory import in_pieces
 from qforge.core.op_traits import ABSORBS_CLAMP, CLAMPS
 from qforge.core.operands import activations_read, sole_reader
 from qforge.core.plan import Edge, QuantPlan
@@ -50,9 +51,8 @@ class LayerError:
     similarity: Similarity = field(default_factory=Similarity)
 
     def add(self, exact: np.ndarray, found: np.ndarray) -> None:
-        if self.span != EVERYTHING:
-            exact, found = exact.clip(*self.span), found.clip(*self.span)
-        self.similarity.add(exact, found)
+        for pieces in in_pieces(exact, found):
+            self.similarity.add(*(p if self.span == EVERYTHING else p.clip(*self.span) for p in pieces))
 
 
 def empty_errors(layers: Sequence[Layer], plan: QuantPlan) -> dict[str, LayerError]:

@@ -1,16 +1,18 @@
-"""Refusing tensors that cannot fit in memory."""
+"""Refusing tensors that cannot fit in memory, and going through large ones without copying them."""
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from qforge.core.errors import UserError
 
 _COPIES = 4  # a build holds the float and the quantized tensor, each for at least two samples
+_PIECE = 1 << 17
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -33,3 +35,9 @@ def refuse_oversized(tensors: Iterable[ir.Value]) -> None:
                     f"The tensor {tensor.name!r} of shape {shape} takes {size / 1e9:,.1f} GB. A build needs "
                     f"{_COPIES} times that, and this machine has {memory / 1e9:.1f} GB. Check input_shapes."
                 )
+
+
+def in_pieces(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Matching flat pieces of two arrays of one size. Each pair is valid only until the next."""
+    pair = [first, second.reshape(first.shape)]
+    yield from np.nditer(pair, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)  # type: ignore[misc]

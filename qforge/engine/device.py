@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from qforge.core.errors import UserError
@@ -33,6 +34,11 @@ def open_device(name: str) -> torch.device:
             "that is built for this driver and GPU, or set quant.device=cpu."
         ) from error
     return device
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy on the device. The host does not wait for the device's earlier work, as it would by default."""
+    return torch.tensor(array).to(device, non_blocking=True)
 
 
 @contextmanager

@@ -171,9 +171,8 @@ class Network:
         if name not in self._constants:
             with warnings.catch_warnings(action="ignore"):  # read-only arrays are shared, never written
                 tensor = torch.from_numpy(np.asarray(constant_of(value)))
-            self._constants[name] = (in_conv_order(tensor) if name in self._weights else tensor).to(
-                self.device
-            )
+            tensor = in_conv_order(tensor) if name in self._weights else tensor
+            self._constants[name] = tensor.to(self.device, non_blocking=True)
         return self._constants[name]
 
     def layer_parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:

@@ -57,5 +57,6 @@ def start_session(proto: onnx.ModelProto, threads: int) -> onnxruntime.Inference
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4  # its errors reach us as exceptions
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.enable_cpu_mem_arena = False  # one result would keep all of its memory
     options.intra_op_num_threads = threads
     return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])

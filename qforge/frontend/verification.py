@@ -8,6 +8,7 @@ from qforge.core import events
 from qforge.core.errors import CheckFailed, UserError
 from qforge.core.graph import DQ, SENTINEL, Q, Sample, attribute, constant_of, input_specs, name_of
 from qforge.core.inference import is_known, schema_of, subgraphs_of, values_read
+from qforge.core.memory import in_pieces
 from qforge.core.naming import all_values
 from qforge.core.op_traits import DISCONTINUOUS, NORMS, PRODUCTS, RANDOM
 from qforge.core.operands import is_any_float
@@ -124,11 +125,14 @@ def _random_sample(model: ir.Model, seed: int) -> Sample:
 def _relative_error(expected: np.ndarray, actual: np.ndarray) -> float:
     if expected.shape != actual.shape:
         return np.inf
-    with np.errstate(invalid="ignore"):
-        expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-    unmasked = np.abs(expected) < SENTINEL  # one runtime's -inf is another's lowest float
-    expected, actual = expected[unmasked], actual[unmasked]
-    if not np.isfinite(actual).all():
-        return np.inf
-    difference = np.abs(expected - actual).max(initial=0)
-    return 0.0 if difference <= _NOISE_FLOOR else difference / max(np.abs(expected).max(), _NOISE_FLOOR)
+    difference = largest = 0.0
+    for pieces in in_pieces(expected, actual):
+        with np.errstate(invalid="ignore"):
+            theirs, ours = (piece.astype(np.float64) for piece in pieces)
+        unmasked = np.abs(theirs) < SENTINEL  # one runtime's -inf is another's lowest float
+        theirs, ours = theirs[unmasked], ours[unmasked]
+        if not np.isfinite(ours).all():
+            return np.inf
+        difference = max(difference, np.abs(theirs - ours).max(initial=0))
+        largest = max(largest, np.abs(theirs).max(initial=0))
+    return 0.0 if difference <= _NOISE_FLOOR else difference / max(largest, _NOISE_FLOOR)

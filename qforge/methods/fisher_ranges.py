@@ -5,11 +5,14 @@ With g the gradient of a probe of the outputs, rounding to a scale s costs Σg²
 that nothing depends on is given up.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from qforge.core.plan import IntType
+from qforge.engine.device import upload
 from qforge.quant.observers import HistogramObserver, register_observer
 
 _DROPPED_BITS = 19  # low bits dropped from an FP32 number, which leaves 16 bins for each power of two
@@ -36,13 +39,11 @@ class Fisher(HistogramObserver):
     def weigh(self, values: Tensor, gradient: Tensor) -> None:
         order = [0, *sorted(range(1, values.ndim), key=values.stride, reverse=True)]
         values, gradient = (each.permute(order).reshape(len(each), -1) for each in (values, gradient))
-        bins = (values.view(torch.int32) >> _DROPPED_BITS).add_(_BINS)
-        sums = torch.stack([torch.bincount(*pair, 2 * _BINS) for pair in zip(bins, gradient, strict=True)])
-        sums = sums.view(-1, 2, _BINS)[..., : len(_EDGES) - 1].double()
+        squares = values.sign().mul_(gradient).square_().sum()
+        sums = _sums_by_bin(values, gradient).view(-1, 2, _BINS)[..., : len(_EDGES) - 1].double()
         # Σ g·(x − t) grows, as t moves inwards, by the bin's width for each gradient further out.
-        rises = (_from_outside(sums) - sums / 2) * torch.from_numpy(np.diff(_EDGES)).to(sums)
+        rises = (_from_outside(sums) - sums / 2) * _bin_widths(sums.device)
         clipping = _from_outside(rises).square().sum(0)
-        squares = (gradient * values.sign()).square_().sum()
         self._squares = self._squares + squares if self._weighed else squares
         self._clipping = self._clipping + clipping if self._weighed else clipping
         self._weighed = True
@@ -66,6 +67,23 @@ class Fisher(HistogramObserver):
         total = costs[0][:, None] + costs[1] + scales**2 / 12
         low, high = np.unravel_index(total.argmin(), total.shape)
         return -float(ends[0][low]), float(ends[1][high])
+
+
+def _sums_by_bin(values: Tensor, gradient: Tensor) -> Tensor:
+    """For each sample, the sum of the gradients of the values in each bin."""
+    bins = (values.view(torch.int32) >> _DROPPED_BITS).add_(_BINS)
+    if values.is_cpu:
+        return torch.stack([torch.bincount(*pair, 2 * _BINS) for pair in zip(bins, gradient, strict=True)])
+    # On CUDA `bincount` waits for the device, and a Relu's zeros would all queue for one sum. Nothing can
+    # clip a zero, so each adds nothing to a bin of its own.
+    is_zero, apart = values == 0, torch.arange(bins.shape[1], device=bins.device) % _BINS
+    sums = gradient.new_zeros(len(bins), 2 * _BINS)
+    return sums.scatter_add_(1, torch.where(is_zero, apart, bins), gradient.masked_fill(is_zero, 0))
+
+
+@cache
+def _bin_widths(device: torch.device) -> Tensor:
+    return upload(np.diff(_EDGES), device)
 
 
 def _squared_excess(values: np.ndarray, shares: np.ndarray, limits: np.ndarray) -> np.ndarray:

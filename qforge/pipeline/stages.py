@@ -37,6 +37,7 @@ from qforge.pipeline.protecting import account, widths_are_the_users
 from qforge.pipeline.quantizing import find_plan
 from qforge.pipeline.saved_build import refuse_overwriting_sources, save_build
 from qforge.quant.auto.search import Outcome
+from qforge.quant.budget import MemoryBudget
 from qforge.report.console import ConsoleSink
 from qforge.report.findings import expendable, write_findings
 from qforge.report.log import LogSink
@@ -99,6 +100,7 @@ def _run_stages(
     with clock("frontend"):  # includes protection by structure
         device, prepared = open_device(config.quant.device), prepare(config)
         config, target, original = prepared.config, prepared.target, Network(prepared.loaded.model, device)
+        MemoryBudget(original, config.quant).note_if_exceeded()
     with clock("data"):
         data = open_data(config, original, calibrates=prepared.loaded.plan is None)
     with clock("verify"):

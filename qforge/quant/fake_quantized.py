@@ -1,5 +1,6 @@
 """Makes the torch network compute what a plan says, so that it equals the exported Q/DQ model."""
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -7,6 +8,7 @@ from torch import Tensor
 from qforge.core.graph import name_of
 from qforge.core.op_traits import MOVES_DATA
 from qforge.core.plan import LARGEST_HALF, Edge, LayerWeights, QuantPlan
+from qforge.engine.device import upload
 from qforge.engine.fake_quant import round_to_grid
 from qforge.engine.network import Hooks, Network, in_conv_order
 
@@ -47,11 +49,18 @@ class FakeQuantized(Hooks):
         if layer is None:
             return None
         if node not in self._dequantized or self._dequantized[node][0] is not layer:
-            weight, bias = (
-                torch.tensor(x, device=self._network.device) for x in (layer.dequantize(), layer.bias)
-            )
-            self._dequantized[node] = layer, (in_conv_order(weight), bias)
+            device = self._network.device
+            self._dequantized[node] = layer, (dequantized(layer, device), upload(layer.bias, device))
         return self._dequantized[node][1]
+
+
+def dequantized(layer: LayerWeights, device: torch.device) -> Tensor:
+    """`layer.dequantize()`, computed on the device."""
+    along_axis = [-1 if axis == layer.axis else 1 for axis in range(layer.codes.ndim)]
+    weight = in_conv_order(torch.tensor(layer.codes)).to(device, non_blocking=True).float()
+    if layer.zero_point.any():
+        weight -= upload(layer.zero_point.astype(np.float32), device).view(along_axis)
+    return weight.mul_(upload(layer.scale, device).view(along_axis))
 
 
 def through_half(tensor: Tensor) -> Tensor:

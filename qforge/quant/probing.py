@@ -17,13 +17,13 @@ from torch import Tensor
 
 from qforge.config.schema import QuantConfig
 from qforge.core import events
-from qforge.core.graph import Samples, shape_of
+from qforge.core.graph import Samples
 from qforge.engine.network import Hooks, Network, Tensors
+from qforge.quant.budget import MemoryBudget
 from qforge.quant.similarity import Similarity
 from qforge.tasks.parts import Part
 from qforge.tasks.task import Task
 
-_BYTES_PER_ELEMENT = 12  # an FP32 activation, and about two more that autograd keeps for it
 _SPREAD_SAMPLES = 4
 
 SeeGradient = Callable[[Tensor, Tensor], None]
@@ -58,8 +58,7 @@ class Probe:
         others = [p.tensor for p in weights.parts if p.tensor in computed and p.output not in self._weighed]
         self._by_variance = self.against_variance(others if others or self._weighed else network.outputs)
         self.outputs = [*self._weighed, *self._by_variance]
-        per_sample = sum(math.prod(shape_of(value)) for value in computed.values()) * _BYTES_PER_ELEMENT
-        self._fitting = max(1, int(settings.memory_budget_gb * 1e9 / 2 / per_sample))
+        self._fitting = MemoryBudget(self.network, settings).samples_holding(computed)
 
     @torch.no_grad()
     def against_variance(self, names: Collection[str]) -> dict[str, float]:

@@ -71,11 +71,6 @@ class Reconstruction:
         if not (blocks and (self._layer_methods or self._block_methods)):
             return
         budget = MemoryBudget(network, settings)
-        if budget.least > settings.memory_budget_gb * 1e9:
-            events.note(
-                f"This model needs about {budget.least / 1e9:.1f} GB, which is over quant.memory_budget_gb, "
-                "even with every cached activation on disk."
-            )
         storage = Storage(network.device, budget.for_caches, work_folder)
         views = WithCrops(samples, input_specs(network.model), settings.crops, self._seed)
         self._runner = BlockRunner(network, self._annotation.plan, storage, len(views))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qforge.core.graph import SENTINEL
+from qforge.core.memory import in_pieces
 
 HEALTHY_DB = 20.0
 """An output with a lower SQNR, a cosine under 0.995, is worth looking into."""
@@ -26,7 +27,10 @@ class Similarity:
 
     def add(self, exact: np.ndarray, approximate: np.ndarray) -> None:
         """Skips the places where `exact` is infinite or masked. Elsewhere, NaN is the largest error."""
-        reference, other = exact.ravel(), approximate.ravel()
+        for reference, other in in_pieces(exact, approximate):
+            self._add_flat(reference, other)
+
+    def _add_flat(self, reference: np.ndarray, other: np.ndarray) -> None:
         if reference.dtype == np.float16:
             reference, other = reference.astype(np.float32), other.astype(np.float32)
         if reference.dtype != np.float32 or not np.isfinite(sums := _sums(reference, other)).all():

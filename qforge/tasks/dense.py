@@ -10,6 +10,7 @@ from qforge.tasks.task import Evidence, Limits, Tally, Task
 from qforge.tasks.views import MapView
 
 _COARSEST = 8
+_ENOUGH_VALUES = 1 << 22  # to tell a smooth map from noise
 _SMALLEST_SIDE = 16
 _COHERENT = 0.9
 _GLARING = 0.05
@@ -80,15 +81,15 @@ def _is_map_of(image_size: tuple[int, int] | None, maps: np.ndarray) -> bool:
         return False
     down, across = (ours / theirs for ours, theirs in zip(maps.shape[2:], image_size, strict=True))
     covers = math.isclose(down, across, rel_tol=0.1) and down >= 1 / _COARSEST
-    real = np.nan_to_num(maps, posinf=0, neginf=0)
+    real = np.nan_to_num(maps[:, :, :: maps.size // _ENOUGH_VALUES + 1], posinf=0, neginf=0)
     # For pure noise, the left side is twice the variance.
     is_smooth = np.square(np.diff(real, axis=-1)).mean() < real.var()
     return covers and bool(is_smooth) and (maps.shape[1] <= 4 or _is_class_map(maps))
 
 
 def _is_mask(maps: np.ndarray) -> bool:
-    is_decided = np.mean(np.abs(maps - 0.5) > 0.45) > 0.75
-    return bool(maps.shape[1] == 1 and maps.min() >= 0 and maps.max() <= 1 and is_decided)
+    are_odds = maps.shape[1] == 1 and maps.min() >= 0 and maps.max() <= 1
+    return bool(are_odds and np.mean(np.abs(maps - 0.5) > 0.45) > 0.75)
 
 
 def _is_class_map(maps: np.ndarray) -> bool:

@@ -70,7 +70,8 @@ class Evidence:
 
     def values(self, name: str) -> np.ndarray:
         """The tensor's values in all the samples, joined along the first axis."""
-        return np.concatenate([np.atleast_1d(result[name]) for result in self.results]).astype(np.float32)
+        joined = np.concatenate([np.atleast_1d(result[name]) for result in self.results])
+        return joined.astype(np.float32, copy=False)
 
     def is_called(self, name: str, pattern: str) -> bool:
         return re.search(pattern, name, re.IGNORECASE) is not None

@@ -29,6 +29,7 @@ def _convolution(x, weight, _, strides, pads, *__):
 # No launch depends on a value, so the products, which would take minutes, are left out.
 _SKIPPED = {
     aten.convolution: _convolution,
+    aten.convolution_backward: lambda _, x, *__: (torch.zeros_like(x), None, None),
     aten.mm: lambda a, b: a.new_zeros(len(a), b.shape[1]),
     aten.bmm: lambda a, b, **_: a.new_zeros(*a.shape[:2], b.shape[2]),
     aten.addmm_: lambda total, *_, **__: total,
@@ -66,7 +67,7 @@ def test_solving_resnet18_at_4_bits_on_128_images_takes_few_launches(tmp_path, m
 
     monkeypatch.setattr(Solver, "fit", counted_apart)
     monkeypatch.setattr(lattice, "_rounder", lambda _: lambda panel: panel.steps.zero_())  # also one launch
-    settings = QuantConfig(calibration_method="MSE", enable_solver=True, weight_bits=4)
+    settings = QuantConfig(calibration_method="Fisher", enable_solver=True, weight_bits=4)
     with second_device() as device, launches:
         quantize(
             Network(model, device), random_samples(model, 1) * 128, settings, GENERIC, work_folder=tmp_path

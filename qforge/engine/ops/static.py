@@ -66,5 +66,6 @@ class Table:
         key = (x.device, x.dtype if self._array.dtype.kind == "f" else None)
         if key not in self._copies:
             with torch.inference_mode(False):  # a later call may need to save it for a backward pass
-                self._copies[key] = torch.tensor(self._array.copy(), device=key[0], dtype=key[1])
+                table = torch.tensor(self._array.copy(), dtype=key[1])
+                self._copies[key] = table.to(x.device, non_blocking=True)
         return self._copies[key]

@@ -19,7 +19,7 @@ from qforge.core.plan import Edge
 from qforge.engine.network import Hooks, Tensors
 from qforge.quant.auto.choices import Choices, Widths
 from qforge.quant.auto.drafts import Drafts
-from qforge.quant.fake_quantized import FakeQuantized
+from qforge.quant.fake_quantized import FakeQuantized, dequantized
 from qforge.quant.probing import Probe
 
 _LEAST_REPEATS = 2
@@ -131,9 +131,8 @@ class _Probing(Hooks):
     def _see_weight(self, node: ir.Node, weight: Tensor, grad: Tensor) -> None:
         """Channels round independently, so squaring each on its own gives the same mean with less noise."""
         for source in self._sources[node, "weight"]:
-            rounded = self._rounders[source.bits].plan.weights[name_of(node)].dequantize()
-            error = torch.from_numpy(rounded).to(weight) - weight
-            self._found.append((source, (error * grad).flatten(1).sum(1).square().sum()))
+            rounded = dequantized(self._rounders[source.bits].plan.weights[name_of(node)], weight.device)
+            self._found.append((source, rounded.sub_(weight).mul_(grad).flatten(1).sum(1).square().sum()))
 
     def _error(self, source: Source, name: str, x: Tensor, index: int | None = None) -> Tensor:
         """The tensor's rounding error as it is written, or as the source's node reads it at `index`."""
