@@ -66,13 +66,14 @@ class _Walk:
             written = [*map(name_of, layer.outputs)]
             done = [name for name in {*layer.inputs, *written} if self._last_reader.get(name, layer) is layer]
             exact |= network.run(layer.nodes, {name: exact[name] for name in layer.inputs}, written)
-            quantized |= network.run(layer.nodes, {n: quantized[n] for n in layer.inputs}, written, hooks)
             self._draw(exact, written)
-            _compare(self.accumulated, exact, {name: quantized[name] for name in written})
-            quantized = {name: tensor for name, tensor in quantized.items() if name not in done}
             if also_alone:
                 _compare(self.own, exact, run_alone(network, hooks, layer, exact))
+            outputs = {name: exact[name] for name in written}
             exact = {name: tensor for name, tensor in exact.items() if name not in done}
+            quantized |= network.run(layer.nodes, {n: quantized[n] for n in layer.inputs}, written, hooks)
+            _compare(self.accumulated, outputs, {name: quantized[name] for name in written})
+            quantized = {name: tensor for name, tensor in quantized.items() if name not in done}
 
     def _draw(self, exact: Tensors, names: list[str]) -> None:
         for name in names:

@@ -158,12 +158,13 @@ class Network:
         samples = len(next(iter(inputs.values()))) if inputs else 1
         last_reader = {value.name: node for node in nodes for value in node.inputs if value is not None}
         for node in nodes:
-            for value, tensor in zip(node.outputs, self._evaluate(node, live, samples, hooks), strict=False):
-                if value.name:
-                    live[value.name] = hooks.write(value.name, tensor)
+            results = self._evaluate(node, live, samples, hooks)
             for read in node.inputs:
                 if read is not None and last_reader[read.name] is node and read.name not in keep:
                     live.pop(name_of(read), None)
+            named = ((value.name, tensor) for value, tensor in zip(node.outputs, results, strict=False))
+            live |= {name: hooks.write(name, tensor) for name, tensor in named if name}
+            del results
         return {name: live[name] for name in keep}
 
     def constant(self, value: ir.Value) -> Tensor:
