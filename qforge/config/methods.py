@@ -24,7 +24,7 @@ SWITCHES = {
 
 
 def with_default_method(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of a file or of flags, with the solver if they neither choose a method nor refuse it."""
+    """Turns the solver on if a file or flags neither choose a method nor turn it off."""
     quant = settings.get("quant", {})
     if any(map(quant.get, [*SWITCHES, "extra_methods"])):
         return settings

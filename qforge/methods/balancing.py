@@ -24,7 +24,7 @@ from qforge.quant.tables import tied_layers
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _FLOORS = (0.0, 0.5, 0.9)
 _LEAST_GAIN = 1.5
-_WEIGHT_NOISE_LEFT = 0.25  # of nearest rounding's, by the solver
+_WEIGHT_NOISE_LEFT = 0.25  # the share of nearest rounding's noise that the solver leaves
 _PRICED_OUTPUTS = 64
 _TINY = 1e-8
 
@@ -100,7 +100,7 @@ class _Readers:
         self._ranges = np.max([_relative_ranges(magnitudes) for magnitudes, *_ in self._layers], 0)
 
     def fit(self, recipe: _Recipe, channels: Channels) -> tuple[np.ndarray, np.ndarray]:
-        """What to take from each channel, and what to divide it by after that."""
+        """The offset to subtract from each channel, and what to divide it by after that."""
         offsets = channels.mean * recipe.centres
         peaks = channels.peaks(offsets)
         floored = peaks.clip(max(np.quantile(peaks, recipe.floor), _TINY))

@@ -21,7 +21,7 @@ class Channels:
 
     @classmethod
     def joined(cls, tensors: Sequence[Self]) -> Self:
-        """For tensors that have the same channels."""
+        """The combined statistics of tensors that have the same channels."""
         low, high, *means = np.stack([each.by_sample for each in tensors]).transpose(2, 0, 1, 3)
         return cls(np.stack([low.min(0), high.max(0), *(each.mean(0) for each in means)], 1))
 
@@ -43,7 +43,7 @@ class Channels:
 
     @property
     def halves(self) -> list[Self]:
-        """A single sample has none."""
+        """The statistics of the even and of the odd samples. Empty if there is only one sample."""
         return [type(self)(self.by_sample[first::2]) for first in (0, 1) if len(self.by_sample) > 1]
 
     def peaks(self, about: np.ndarray | float = 0) -> np.ndarray:

@@ -1,8 +1,8 @@
 """A better basis within each attention head, for its queries and keys, and for its values.
 
 The scores are sums of products q·k, so any invertible T cancels out: (T⁻ᵀq)·(Tk) = q·k. The same holds for
-the values and the projection after them. The keys and values also lose their means, which take up codes
-and tell nothing: the Softmax ignores the keys' mean, and the projection's bias gives back the values'.
+the values and the projection after them. The keys and values also lose their means, which use up codes and
+carry no information: the Softmax ignores the keys' mean, and the projection's bias gives back the values'.
 """
 
 import math

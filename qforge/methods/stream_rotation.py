@@ -21,7 +21,7 @@ _MOST_ADDED_MACS = 0.1
 
 
 def is_worth_rotating(stream: Stream) -> bool:
-    """Not if it needs many new layers, as it does where each norm writes the next stream (BERT)."""
+    """False if it would need many new layers, as where each norm writes the next stream (BERT)."""
     layers = [*stream.writers, *stream.readers, *(node for each in stream.norms.values() for node in each)]
     rotated = {*(node.inputs[index] for node, index in stream.entries), *(n.outputs[0] for n in stream.exits)}
     added = sum(math.prod(shape_of(value)) for value in rotated) * stream.channels
@@ -50,7 +50,7 @@ def rotate_constants(stream: Stream, problem: GraphProblem) -> None:
 
 
 def add_rotating_layers(stream: Stream, additions: Additions) -> None:
-    """For the values that come in from something other than a layer, or go out to it."""
+    """Adds layers to rotate what enters the stream, or leaves it, through anything but a layer."""
     if not (stream.entries or stream.exits):
         return
     rotation = _rotation(stream)

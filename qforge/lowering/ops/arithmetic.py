@@ -39,7 +39,7 @@ def multiply(site: Site) -> Result:
         return real(a) * real(b)
     for x, factors in ((a, b), (b, a)):
         if factors.data is not None and 1 < factors.size == max(factors.shape) < x.size:
-            # A constant for each channel goes into the multipliers, so this is no dearer than requantizing.
+            # A constant for each channel goes into the multipliers, so this costs no more than requantizing.
             term, data = Term.of(x), real(factors).data
             assert data is not None
             return Accumulator([replace(term, scale=term.scale * data.astype(np.float64))])

@@ -92,11 +92,11 @@ def _normalize(
             # A mean takes any offset out again. From the middle, even a 16-bit code's square fits in 32 bits.
             is_wide = centre and x.grid.dtype.bits > 8 and not x.grid.dtype.signed
             codes = replace(x, grid=replace(x.grid, zero_point=x.grid.dtype.qmax // 2)) if is_wide else x
-            steps = centred(codes, max(2 * peak, peak_of(codes) ** 2))
-            squares = reduce("add", steps * steps, axes, np.int64) * count
-            deviations = steps * count
+            from_zero = centred(codes, max(2 * peak, peak_of(codes) ** 2))
+            squares = reduce("add", from_zero * from_zero, axes, np.int64) * count
+            deviations = from_zero * count
             if centre:
-                total = reduce("add", steps, axes)
+                total = reduce("add", from_zero, axes)
                 deviations = deviations - total
                 squares = squares - cast(total, np.int64) * cast(total, np.int64)
             spread = apply("sqrt", squares * 4**spare_bits + max(1, round(floor * 4**spare_bits)))

@@ -64,7 +64,7 @@ def sees_no_padding(layer: ir.Node) -> bool:
 
 
 def find_regions(graph: ir.Graph) -> Iterator[Region]:
-    """None that would change a layer whose weights are an embedding table, which is stored only once."""
+    """Skips any region that would change a layer tied to an embedding table, which is stored once."""
     seen: set[ir.Value] = set()
     tied = tied_layers(graph).keys()
     for node in npu_nodes(graph):

@@ -39,7 +39,8 @@ def qnn_form(model: ir.Model, plan: QuantPlan, *, has_wide_gains: bool) -> ir.Mo
     ends = [name_of(value) for value in npu_outputs(model.graph)]
     part = npu_part(with_rounding(model, _unsigned(plan, model.graph)), ends)
     edit = Editor(part)
-    for node in reversed(list(part.graph)):  # so that a layer finds its clamp settled
+    # Backwards, so that a layer's clamp is rewritten before the layer.
+    for node in reversed(list(part.graph)):
         if is_float(node.outputs[0]):
             result = _reformed(node, edit.at(node), plan, has_wide_gains)
             if result is not None:

@@ -14,7 +14,7 @@ from qforge.core.rewriting import Rewrite
 
 
 def _softplus(node: ir.Node, edit: Editor) -> ir.Value:
-    """The NPU's own is no more exact at 16 bits than at 8. This Log sees only 0.5 to 1."""
+    """The NPU's Softplus is no more exact at 16 bits than at 8. The Log here sees only 0.5 to 1."""
     x = operand(node)
     return edit.op("Sub", edit.op("Relu", x), edit.op("Log", edit.op("Sigmoid", edit.op("Abs", x))))
 

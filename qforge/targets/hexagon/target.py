@@ -118,7 +118,7 @@ class HexagonTarget(Target):
 
 
 def _refuse_processing(config: BuildConfig) -> None:
-    """A board file without it would take or give other data than the config says."""
+    """Refuses processing that cannot be built in, as the board file would then not match the config."""
     keys = [f"compiler.{key}" for key in changed_fields(config.compiler) if "batch" in key]
     keys += ["output_processors"] * bool(config.output_processors)
     # A restart inherits the mean and std as a processor, and prepares its samples with them.

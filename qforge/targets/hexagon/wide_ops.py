@@ -82,7 +82,7 @@ def with_gains_apart(norm: ir.Node, edit: Editor) -> ir.Value:
 
 
 def _log(node: ir.Node, edit: Editor) -> ir.Value:
-    """It overflows on large inputs and on a narrow result. So it gets x/c, and log c is added."""
+    """The NPU's Log overflows on large inputs and narrow results. So it gets x/c, and log c is added."""
     source, result = read_grid(node), written_grid(node)
     factor = np.array([source.scale * 2**16], np.float32)
     fraction = edit.op("Mul", operand(node), stored(1 / factor, edit))
@@ -92,12 +92,12 @@ def _log(node: ir.Node, edit: Editor) -> ir.Value:
 
 
 def _lp_normalization(node: ir.Node, edit: Editor) -> ir.Value:
-    """It wraps around at the ends of its grid, so it gets one that it cannot reach the ends of."""
+    """The NPU's op wraps around at the ends of its grid, so it gets a grid too wide to reach them."""
     return rounded(edit.like(operand(node)), covering([-2, 2]), edit)
 
 
 def _prelu(node: ir.Node, edit: Editor) -> ir.Value:
-    """There is none of 16 bits. At each place one of these two terms is zero."""
+    """The NPU has no 16-bit PRelu. This sums two terms, of which one is zero at each place."""
     x, source, result = operand(node), read_grid(node), written_grid(node)
     above = rounded(edit.op("Relu", x), result, edit)
     below = rounded(edit.op("Sub", x, rounded(edit.op("Relu", x), source, edit)), source, edit)
