@@ -38,6 +38,13 @@ def refuse_oversized(tensors: Iterable[ir.Value]) -> None:
 
 
 def in_pieces(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Matching flat pieces of two arrays of one size. Each pair is valid only until the next."""
-    pair = [first, second.reshape(first.shape)]
-    yield from np.nditer(pair, ["external_loop", "buffered", "zerosize_ok"], buffersize=_PIECE)  # type: ignore[misc]
+    """Matching flat pieces of two arrays of one size. Only the shape decides them, so sums repeat exactly."""
+    second = second.reshape(first.shape)
+    if first.size <= _PIECE:
+        yield first.ravel(), second.ravel()
+    elif rows := _PIECE // (first.size // len(first)):
+        for start in range(0, len(first), rows):
+            yield first[start : start + rows].ravel(), second[start : start + rows].ravel()
+    else:
+        for pair in zip(first, second, strict=True):
+            yield from in_pieces(*pair)

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from qforge.core.plan import IntType
+from qforge.engine.compiled import passes
+from qforge.engine.compiled.kernel import Kernel
+from qforge.engine.compiled.language import INDEX, INT32, Array, Code
 from qforge.engine.device import upload
 from qforge.quant.observers import HistogramObserver, register_observer
 
@@ -19,6 +22,7 @@ _DROPPED_BITS = 19  # low bits dropped from an FP32 number, which leaves 16 bins
 _BINS = 1 << (31 - _DROPPED_BITS)
 _EDGES = (np.arange(_BINS, dtype=np.int32) << _DROPPED_BITS).view(np.float32)
 _EDGES = _EDGES[np.isfinite(_EDGES)].astype(np.float64)
+_RUN = 1024  # values whose bins the kernel finds at a time
 _CAUTION = 4
 """The factor on the cost of clipping, since other samples will have larger values than these few."""
 _BLIND_SHARE = 0.003
@@ -39,8 +43,8 @@ class Fisher(HistogramObserver):
     def weigh(self, values: Tensor, gradient: Tensor) -> None:
         order = [0, *sorted(range(1, values.ndim), key=values.stride, reverse=True)]
         values, gradient = (each.permute(order).reshape(len(each), -1) for each in (values, gradient))
-        squares = values.sign().mul_(gradient).square_().sum()
-        sums = _sums_by_bin(values, gradient).view(-1, 2, _BINS)[..., : len(_EDGES) - 1].double()
+        sums, squares = _sum_gradients(values, gradient)
+        sums = sums.view(-1, 2, _BINS)[..., : len(_EDGES) - 1].double()
         # Σ g·(x − t) grows, as t moves inwards, by the bin's width for each gradient further out.
         rises = (_from_outside(sums) - sums / 2) * _bin_widths(sums.device)
         clipping = _from_outside(rises).square().sum(0)
@@ -69,16 +73,37 @@ class Fisher(HistogramObserver):
         return -float(ends[0][low]), float(ends[1][high])
 
 
-def _sums_by_bin(values: Tensor, gradient: Tensor) -> Tensor:
-    """For each sample, the sum of the gradients of the values in each bin."""
-    bins = (values.view(torch.int32) >> _DROPPED_BITS).add_(_BINS)
-    if values.is_cpu:
-        return torch.stack([torch.bincount(*pair, 2 * _BINS) for pair in zip(bins, gradient, strict=True)])
-    # On CUDA `bincount` waits for the device, and a Relu's zeros would all queue for one sum. Nothing can
-    # clip a zero, so each adds nothing to a bin of its own.
-    is_zero, apart = values == 0, torch.arange(bins.shape[1], device=bins.device) % _BINS
-    sums = gradient.new_zeros(len(bins), 2 * _BINS)
-    return sums.scatter_add_(1, torch.where(is_zero, apart, bins), gradient.masked_fill(is_zero, 0))
+def _sum_gradients(values: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """For each sample, Σg over the values in each bin; and Σg² over all. Neither counts the zeros.
+
+    Each zero adds nothing to a bin of its own, as a Relu's would otherwise all queue for one sum.
+    """
+    sums = gradient.new_zeros(len(values), 2 * _BINS)
+    if passes.suits(values):
+        squares = gradient.new_empty(len(values))
+        _sum_one_sample(len(values), values, gradient, sums, squares)
+        return sums, squares.sum()
+    is_zero, apart = values == 0, torch.arange(values.shape[1], device=values.device) % _BINS
+    bins = torch.where(is_zero, apart, (values.view(torch.int32) >> _DROPPED_BITS).add_(_BINS))
+    gradient = gradient.masked_fill(is_zero, 0)
+    return sums.scatter_add_(1, bins, gradient), gradient.square_().sum()
+
+
+@Kernel
+def _sum_one_sample(code: Code, values: Array, gradient: Array, sums: Array, squares: Array) -> None:
+    bins, terms, total = code.scratch(_RUN, kind=INT32), code.scratch(_RUN), code.sum(code.zero)
+    for first in code.range(0, values.shape[1], _RUN):
+        length, own = (values.shape[1] - first).clamp(highest=_RUN), code.sum(code.zero)
+        for i in code.range(0, length):
+            value = values[code.part, first + i]
+            place = (value.bits_as(INT32) // 2**_DROPPED_BITS + _BINS) % (2 * _BINS)
+            bins[i] = value.equals(0).choose(i.to(INT32), place)
+            terms[i] = term = value.equals(0).choose(0, gradient[code.part, first + i])
+            own.add(term * term)
+        total.add(own.total)
+        for i in code.range(0, length):
+            sums[code.part, bins[i].to(INDEX)] += terms[i]
+    squares[code.part] = total.total
 
 
 @cache

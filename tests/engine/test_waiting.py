@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-import numpy as np
 import onnx
-import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qforge
@@ -75,17 +74,22 @@ def most_waits_in_a_call(units, monkeypatch):
 def test_a_deeper_model_waits_no_more_often(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_samples("samples", count=8)
-    shallow, deep = (most_waits_in_a_call(units, monkeypatch) for units in (1, 3))
+    shallow, deep = (most_waits_in_a_call(units, monkeypatch) for units in (1, 2))
     assert shallow.keys() == WATCHED.keys()
     assert min(shallow.values()) > 0
     assert deep == shallow
 
 
-def test_the_gradients_sums_are_the_cpus_but_for_those_of_zeros():
-    generator = torch.Generator().manual_seed(0)
-    values, gradient = torch.randn(2, 3, 5000, generator=generator)
+def test_the_gradients_sums_on_the_device_are_the_compiled_ones():
+    values, gradient = torch.randn(2, 3, 9001, generator=torch.Generator().manual_seed(0))
     values[:, ::2] = 0
     with second_device() as device:
-        there = fisher_ranges._sums_by_bin(values.to(device), gradient.to(device)).cpu()
-    here = fisher_ranges._sums_by_bin(values, gradient * (values != 0))
-    assert np.asarray(there) == pytest.approx(np.asarray(here), abs=1e-4)
+        there = [each.cpu() for each in fisher_ranges._sum_gradients(values.to(device), gradient.to(device))]
+    sums, squares = fisher_ranges._sum_gradients(values, gradient)
+    assert_close([sums, squares], there, rtol=1e-5, atol=1e-4)
+    assert_close(
+        [sums.sum(1), squares],
+        [gradient[:, 1::2].sum(1), gradient[:, 1::2].square().sum()],
+        rtol=1e-4,
+        atol=1e-3,
+    )

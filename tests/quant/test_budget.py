@@ -69,3 +69,6 @@ def test_comparing_two_large_maps_copies_neither():
     tracemalloc.stop()
     assert peak < exact.nbytes / 4
     assert (similarity.count, similarity.sqnr_db) == (exact.size, pytest.approx(20, abs=1e-3))
+    by_rows = Similarity()
+    by_rows.add(np.ascontiguousarray(exact), found)
+    assert by_rows == similarity

@@ -90,6 +90,7 @@ class Search:
                     "quant=auto has nothing to choose: every layer is set already, or as wide as can be."
                 )
             return self._outcome({}, self._quantize({}))
+        self._drafts.observe_for_every_mix()  # now, or widening anything would take a second calibration
         plan = self._quantize(mix := self._first_mix())
         # If the user chose narrow weights, wider activations would not win back what those lose.
         may_retry = goal.least and (settings.enable_auto or settings.weight_bits >= USUAL_BITS)
@@ -182,7 +183,6 @@ class Search:
 
     def _ladder(self, sees_weights: bool) -> Ladder:
         if not self._noise:
-            self._drafts.observe_for_every_mix()
             probe = Probe(self._network, self._samples, self._settings, self._referee.weights)
             self._noise = self._network.retrying(
                 lambda: measure_noise(probe, self._choices, self._drafts, self._settings)
