@@ -49,7 +49,8 @@ def _figures(
     Every kind of accuracy is maximised, so a metric that is an error comes back negated, as `minus_metric`.
     """
     metrics_by_name: dict[str, Any] = split.get("metric", {})
-    metric_name, metric = next(iter(metrics_by_name.items()), ("", {}))
+    metric_name = next(iter(metrics_by_name), "")
+    metric = metrics_by_name.get(metric_name, {})
     known = {
         "metric": metric.get("quantized"),
         **{name: split.get(name) for name in ("top1", "map", "map50", "agreement", "headroom_db")},
