@@ -82,7 +82,7 @@ def compare(row: str, options: argparse.Namespace, folder: Path) -> Iterator[tup
             command = [HERE / "comparison/peers.py", "onnxruntime", "8", model, arrays, quantized]
         cost = measure(command, checkout, folder / f"{side}-cache", options.threads)
         if other:
-            yield cost, f"{sqnr_db(model, quantized, read_photos(other[0])):.2f} dB"
+            yield cost, "{:.2f} dB ({:.2f} centred)".format(*sqnr_db(model, quantized, read_photos(other[0])))
         else:
             metrics = json.loads((output / "metrics.json").read_text())
             yield cost, metrics.get("verdict", "no verdict")
@@ -113,7 +113,9 @@ def read_photos(folder: Path) -> np.ndarray:
 _float_logits: dict[Path, np.ndarray] = {}
 
 
-def sqnr_db(model: Path, quantized: Path, photos: np.ndarray) -> float:
+def sqnr_db(model: Path, quantized: Path, photos: np.ndarray) -> list[float]:
+    """Also without the error that all of a photo's logits share, which changes no class."""
+
     def logits(path: Path) -> np.ndarray:
         session = ReferenceSession(path)
         return np.stack([result for photo in photos for result in session.run({"input": photo}).values()])
@@ -121,7 +123,9 @@ def sqnr_db(model: Path, quantized: Path, photos: np.ndarray) -> float:
     if model not in _float_logits:
         _float_logits[model] = logits(model)
     exact = _float_logits[model]
-    return 10 * np.log10(np.square(exact).sum() / np.square(logits(quantized) - exact).sum())
+    error = logits(quantized) - exact
+    errors = error, error - error.mean(-1, keepdims=True)
+    return [10 * np.log10(np.square(exact).sum() / np.square(each).sum()) for each in errors]
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ python scripts/gpu_check.py --device cpu --quick               # only tries this
 
 import argparse
 import io
+import json
 import os
 import resource
 import sys
@@ -16,26 +17,34 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
 import onnx
 import torch
 from PIL import Image
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 import qforge
 from qforge.cli.terminal import CHECK_FAILED, DONE, exit_status
 from qforge.core import events
+from qforge.core.build_files import CONTEXT_FILE
 from qforge.core.plan import QuantPlan
 from qforge.engine.device import open_device, tf32
 from qforge.engine.fake_quant import Arithmetic
 from qforge.engine.fast_path import Step, capture, fused_arithmetic
+from qforge.pipeline import quantizing
 from qforge.quant.block_method import BlockProblem
 from qforge.quant.learning.loop import Learning
 from qforge.quant.learning.training import Training
 from qforge.quant.plan_file import load_plan
+from qforge.quant.quantize import quantize
 
-SPEED_UP_GOAL, SECONDS_GOAL = 5, 20  # set for an H100, so missing one is shown but is no failure
+# The goals are set for an H100, so missing one is shown but is no failure.
+SPEED_UP_GOAL, SOLVE_SECONDS_GOAL, BRECQ_SECONDS_GOAL, LAUNCHES_GOAL = 5, 3, 20, 10_000
+SOLVE = ("quant=solve", "quant.weight_bits=4")
 BRECQ = ("quant=brecq", "quant.weight_bits=4")
 
 
@@ -45,12 +54,13 @@ class Workload:
     """Of each residual unit."""
     side: int = 224
     few_images: int = 32
+    counted_images: int = 128
     many_images: int = 1000
     timed_steps: int = 200
     brecq: tuple[str, ...] = BRECQ
 
 
-QUICK = Workload((4, 8), 32, 8, 16, 3, (*BRECQ, "quant.finetune_epochs=4"))
+QUICK = Workload((4, 8), 32, 8, 8, 16, 3, (*BRECQ, "quant.finetune_epochs=4"))
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class Built:
     sqnr_db: float
     seconds: float
     warnings: list[str]
+    stages: dict[str, float]
+    """The seconds that each took."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +89,7 @@ class Bench:
     folder: Path
 
     def build(self, images: int, *overrides: str, device: torch.device | None = None) -> Built:
-        config = qforge.load_config(None, ["target=generic", *overrides])
+        config = qforge.load_config(None, ["target=generic", "cache.enabled=false", *overrides])
         config.input, config.output_dir = str(self.model), str(self.folder / "build")
         config.model.source, config.quant.device = "", str(device or self.device)
         config.calibration.dataset, config.calibration.size = str(self.images), images
@@ -87,9 +99,9 @@ class Bench:
             result = qforge.build(config)
         seconds = self.clock() - started
         sqnr_db = min(output["sqnr_db"] for output in result.metrics["outputs"].values())
-        return Built(
-            load_plan(result.output_dir / "quant/plan.safetensors"), sqnr_db, seconds, heard.warnings
-        )
+        plan = load_plan(result.output_dir / "quant/plan.safetensors")
+        stages = json.loads((result.output_dir / CONTEXT_FILE).read_text())["seconds"]
+        return Built(plan, sqnr_db, seconds, heard.warnings, stages)
 
     def clock(self) -> float:
         if self.device.type == "cuda":
@@ -98,9 +110,13 @@ class Bench:
 
 
 def agreement(bench: Bench) -> Iterator[Finding]:
-    for method in ("minmax", "solve"):
+    for method, overrides in (
+        ("minmax", ["quant=minmax"]),
+        ("4-bit solve", SOLVE),
+        ("search", ["quant=auto", "quant.auto.sqnr_db=45", "quant.auto.tries=2"]),
+    ):
         here, there = (
-            bench.build(bench.workload.few_images, f"quant={method}", device=device)
+            bench.build(bench.workload.few_images, *overrides, device=device)
             for device in (torch.device("cpu"), bench.device)
         )
         yield Finding(
@@ -198,14 +214,38 @@ def accuracy_of_shortcuts(bench: Bench) -> Iterator[Finding]:
         )
 
 
-def full_build(bench: Bench) -> Iterator[Finding]:
+def launches(bench: Bench) -> Iterator[Finding]:
+    """What the device runs. One of torch's operators, such as a factorisation, may be many kernels."""
+    on_gpu = bench.device.type == "cuda"
+    profile = torch.profiler.profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
+
+    def profiled(*arguments: Any) -> QuantPlan:
+        with profile:
+            plan = quantize(*arguments)
+            bench.clock()
+        return plan
+
+    with mock.patch.object(quantizing, "quantize", profiled):
+        bench.build(bench.workload.counted_images, *SOLVE, "quant.protect=false")
+    kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
+    count = sum(event.device_type == kind for event in profile.events() or ())
+    yield Finding(f"{count:,} {'kernels and copies' if on_gpu else 'operators'} (goal {LAUNCHES_GOAL:,})")
+
+
+def full_builds(bench: Bench) -> Iterator[Finding]:
     on_gpu, images = bench.device.type == "cuda", bench.workload.many_images
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    built = bench.build(images, *bench.workload.brecq)
-    yield Finding(
-        f"up to {images} images: {built.sqnr_db:.2f} dB in {built.seconds:.1f} s (goal {SECONDS_GOAL} s)"
-    )
+    for name, overrides, goal in (
+        ("solve", SOLVE, SOLVE_SECONDS_GOAL),
+        ("brecq", bench.workload.brecq, BRECQ_SECONDS_GOAL),
+    ):
+        built = bench.build(images, *overrides)
+        stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in built.stages.items())
+        yield Finding(
+            f"{name} on up to {images} images: {built.sqnr_db:.2f} dB in {built.seconds:.1f} s (goal {goal} s)"
+        )
+        yield Finding(f"  seconds by stage: {stages}")
     if on_gpu:
         yield Finding(f"peak device memory: {torch.cuda.max_memory_allocated() / 1e9:.2f} GB")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -283,7 +323,8 @@ def main(arguments: list[str]) -> int:
                 ("Against the CPU", agreement),
                 ("BRECQ steps over all blocks, compiling from cold caches", step_rates),
                 ("4-bit BRECQ with and without the fast path and TF32", accuracy_of_shortcuts),
-                ("A whole 4-bit BRECQ build", full_build),
+                ("Launches of calibration and the 4-bit solver", launches),
+                ("Whole builds with 4-bit weights", full_builds),
             ):
                 print(f"\n{title}", flush=True)
                 for finding in check(bench):

@@ -10,7 +10,8 @@ def test_the_script_runs_all_its_checks_on_the_cpu(capsys):
     assert runpy.run_path(SCRIPT)["main"](["--device", "cpu", "--quick"]) == 0
     shown = capsys.readouterr().out
     assert shown.count("steps/s") == 4
-    assert shown.count("  ok  ") == 5
+    assert shown.count("  ok  ") == 6
+    assert all(goal in shown for goal in ("(goal 3 s)", "(goal 20 s)", "operators (goal 10,000)"))
     assert "peak host memory" in shown
 
 
