@@ -90,7 +90,7 @@ class Encoding:
     def decode(self, codes: Tensor) -> Tensor:
         if passes.suits(codes, self.dtype):
             return passes.mapped(passes.decoding, codes, torch.float32, self._scale, self._offset)
-        return codes.float().add_(self._offset).mul_(self._scale)
+        return codes.add(float(self._offset)).mul_(self._scale)
 
 
 class Cache:

@@ -44,10 +44,10 @@ class Fisher(HistogramObserver):
         order = [0, *sorted(range(1, values.ndim), key=values.stride, reverse=True)]
         values, gradient = (each.permute(order).reshape(len(each), -1) for each in (values, gradient))
         sums, squares = _sum_gradients(values, gradient)
-        sums = sums.view(-1, 2, _BINS)[..., : len(_EDGES) - 1].double()
+        sums = sums.view(-1, 2, _BINS)[..., : len(_EDGES) - 1].flip(-1).double()  # the outermost bin first
         # Σ g·(x − t) grows, as t moves inwards, by the bin's width for each gradient further out.
-        rises = (_from_outside(sums) - sums / 2) * _bin_widths(sums.device)
-        clipping = _from_outside(rises).square().sum(0)
+        rises = sums.cumsum(-1).sub_(sums, alpha=0.5) * _bin_widths(sums.device)
+        clipping = rises.cumsum(-1).square_().sum(0).flip(-1)
         self._squares = self._squares + squares if self._weighed else squares
         self._clipping = self._clipping + clipping if self._weighed else clipping
         self._weighed = True
@@ -108,7 +108,7 @@ def _sum_one_sample(code: Code, values: Array, gradient: Array, sums: Array, squ
 
 @cache
 def _bin_widths(device: torch.device) -> Tensor:
-    return upload(np.diff(_EDGES), device)
+    return upload(np.diff(_EDGES)[::-1].copy(), device)
 
 
 def _squared_excess(values: np.ndarray, shares: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -118,8 +118,3 @@ def _squared_excess(values: np.ndarray, shares: np.ndarray, limits: np.ndarray) 
     beyond = np.searchsorted(-values, -limits)
     count, total, squares = (np.append(0, (shares * values**n).cumsum())[beyond] for n in range(3))
     return (squares - 2 * limits * total + limits**2 * count).clip(0)
-
-
-def _from_outside(by_bin: Tensor) -> Tensor:
-    """The sum of each bin and of all those further from zero."""
-    return by_bin.flip(-1).cumsum(-1).flip(-1)

@@ -71,10 +71,9 @@ def descend(
         parts = len(steps) * math.ceil(steps.shape[2] / _DESCENDING)
         _descend_some_vectors(parts, steps, slope, hessian, lowest.contiguous(), highest.contiguous())
     else:
-        steps.copy_(
-            _sweep(target, (target - steps).contiguous(), hessian, lowest, highest, is_triangular=False)[0]
-        )
-        torch.bmm((target - steps).mT, hessian, out=slope)
+        error = (target - steps).contiguous()  # the sweep keeps it up to date
+        steps.copy_(_sweep(target, error, hessian, lowest, highest, is_triangular=False)[0])
+        torch.bmm(error.mT, hessian, out=slope)
 
 
 @Kernel

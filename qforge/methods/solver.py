@@ -130,7 +130,7 @@ def _trust(signal: Tensor, noise: Tensor, factor: Tensor) -> Tensor:
     """
     some = slice(None, None, max(1, signal.shape[2] // _JUDGING_CHANNELS))
     chance = solve(factor, noise[..., some], upper=False)
-    return (1 - chance.square().sum() / signal[..., some].square().sum()).nan_to_num(0.0).clamp(0, 1)
+    return (1 - (chance.norm() / signal[..., some].norm()).square()).nan_to_num(0.0).clamp(0, 1)
 
 
 def _errors_after_feedback(
@@ -192,12 +192,13 @@ def _polish(
 
     `weighted` is H·target. Returns the new scale.
     """
-    for _ in range(sweeps):
+    for remaining in reversed(range(sweeps)):
         before = problem.spread(scale)[:, None]
         descend(steps, slope, target / before, hessian, *bounds)
         along = (weighted * steps).sum(1)
         squared = along / before[:, 0] - (steps * slope.mT).sum(1)
         scale = problem.adopt(problem.collect(along) / problem.collect(squared), scale)
-        after = problem.spread(scale)[:, None]
-        slope.addcmul_(weighted.mT, ((before - after) / before / after).mT)
+        if remaining:
+            after = problem.spread(scale)[:, None]
+            slope.addcmul_(weighted.mT, ((before - after) / before / after).mT)
     return scale

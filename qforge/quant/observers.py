@@ -47,7 +47,9 @@ class Observer(Method):
         flat = values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).reshape(-1)
         if not len(flat):
             return
-        low, high = torch.stack(torch.aminmax(flat)).tolist()
+        ends = flat.new_empty(2)
+        torch.aminmax(flat.detach(), out=(ends[0], ends[1]))
+        low, high = ends.tolist()
         if not math.isfinite(high - low):
             raise FloatingPointError
         self.low, self.high = min(self.low, low), max(self.high, high)
@@ -122,7 +124,7 @@ class HistogramObserver(Observer):
             self._counts += passes.histogram(values, self._bins / self._reach, self._bins)
         else:
             bins = (values * (self._bins / self._reach)).floor_().add_(self._bins).int()
-            self._counts += (count_apart if bins.is_cuda else torch.bincount)(bins, minlength=2 * self._bins)
+            self._counts += (torch.bincount if bins.is_cpu else count_apart)(bins, minlength=2 * self._bins)
 
     def _gathered(self) -> dict[str, np.ndarray]:
         return super()._gathered() | {"reach": np.array(self._reach), "counts": self._counts.cpu().numpy()}
@@ -175,7 +177,8 @@ class SharedObservations:
 def count_apart(bins: Tensor, minlength: int) -> Tensor:
     """`torch.bincount` for CUDA. It spreads a Relu's zeros out, as they would contend for one counter."""
     middle, spare = minlength // 2, 1024
-    elsewhere = minlength + torch.arange(len(bins), dtype=bins.dtype, device=bins.device) % spare
+    elsewhere = torch.arange(minlength, minlength + spare, dtype=bins.dtype, device=bins.device)
+    elsewhere = elsewhere.repeat(len(bins) // spare + 1)[: len(bins)]
     counts = torch.bincount(torch.where(bins == middle, elsewhere, bins), minlength=minlength + spare)
     counts[middle] = counts[minlength:].sum()
     return counts[:minlength]

@@ -58,7 +58,10 @@ class Probe:
         others = [p.tensor for p in weights.parts if p.tensor in computed and p.output not in self._weighed]
         self._by_variance = self.against_variance(others if others or self._weighed else network.outputs)
         self.outputs = [*self._weighed, *self._by_variance]
-        self._fitting = MemoryBudget(self.network, settings).samples_holding(computed)
+        on_host = network.device.type == "cpu"  # a GPU's batch is halved if it does not fit
+        self._fitting = (
+            MemoryBudget(self.network, settings).samples_holding(computed) if on_host else math.inf
+        )
 
     @torch.no_grad()
     def against_variance(self, names: Collection[str]) -> dict[str, float]:

@@ -180,7 +180,7 @@ def _shortcut(node: ir.Node, before: Boundary) -> str | None:
 
 def _require_finite(layer: str, statistics: Statistics) -> None:
     variances = statistics.input_covariance.diagonal(dim1=1, dim2=2), statistics.error_variance
-    if not all(variance.isfinite().all() for variance in variances):
+    if not math.isfinite(torch.cat([variance.flatten() for variance in variances]).abs().max()):
         raise UserError(
             f"The values at the node {layer!r} are too large to be squared in FP32. "
             "Check the model's weights, and the calibration data's mean and std."
@@ -190,7 +190,7 @@ def _require_finite(layer: str, statistics: Statistics) -> None:
 def _check(method: LayerMethod, problem: LayerProblem, rounding: Rounding) -> None:
     """A faulty method's codes must not wrap around silently when they are cast to integers."""
     lowest, highest = (bound[..., None] for bound in problem.bounds(rounding.zero_point))
-    on_grid = (rounding.steps.round().clamp(lowest, highest) == rounding.steps).all()
+    on_grid = torch.equal(rounding.steps.round().clamp(lowest, highest), rounding.steps)
     if not (
         on_grid and (rounding.scale > 0).all() and torch.cat([rounding.scale, rounding.bias]).isfinite().all()
     ):

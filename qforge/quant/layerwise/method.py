@@ -53,6 +53,8 @@ class LayerProblem:
     def towards(self, wanted: Tensor, current: Tensor) -> Tensor:
         """For fixed codes: the hardware's scales next to `wanted`, where they are nearer than `current`."""
         snapped = self.snap(wanted)
+        if snapped is wanted:  # the hardware has every scale
+            return wanted
         return torch.where((snapped - wanted).abs() <= (current - wanted).abs(), snapped, current)
 
     def round(self, weight: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:

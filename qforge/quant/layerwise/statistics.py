@@ -70,8 +70,8 @@ class Accumulator:
         patches -= self._origin
         inputs = by_rows(patches.mT) if is_quicker(patches, *patches.shape[1:], _PANEL) else patches.mT
         self._counts[half] += patches.shape[1]
-        self._x[half] += patches.sum(1, keepdim=True)
-        self._e[half] += error.sum(2, keepdim=True)
+        self._x[half].add_(patches.sum(1, keepdim=True))
+        self._e[half].add_(error.sum(2, keepdim=True))
         add_product(self._ex[half], error, patches)
         for start in range(0, self._matrix.width, self._panel):
             stop = start + self._panel
