@@ -243,7 +243,7 @@ def full_builds(bench: Bench) -> Iterator[Finding]:
         built = bench.build(images, *overrides)
         stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in built.stages.items())
         yield Finding(
-            f"{name} on up to {images} images: {built.sqnr_db:.2f} dB in {built.seconds:.1f} s (goal {goal} s)"
+            f"{name} on up to {images} images: {built.sqnr_db:.2f} dB, {built.seconds:.1f} s (goal {goal} s)"
         )
         yield Finding(f"  seconds by stage: {stages}")
     if on_gpu:
