@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from qforge.core.editing import Editor, made_by
 from qforge.core.graph import DQ, Q, constant_of
+from qforge.core.operands import data_inputs
 from qforge.core.plan import Grid, IntType
 
 U8, U16 = IntType(8, signed=False), IntType(16, signed=False)
@@ -18,9 +19,10 @@ def written_grid(node: ir.Node) -> Grid:
     return _grid_of(node.outputs[0].consumers()[0])
 
 
-def writes_wide_codes(node: ir.Node) -> bool:
-    readers = node.outputs[0].consumers()
-    return len(readers) == 1 and readers[0].op_type == Q and _grid_of(readers[0]).dtype.bits > 8
+def is_between_grids(node: ir.Node) -> bool:
+    """Whether it reads and writes unsigned codes. A plan that came with the model may leave it in float."""
+    ends = [*(value.producer() for value in data_inputs(node).values()), *node.outputs[0].consumers()]
+    return all(end and end.op_type in (Q, DQ) and not _grid_of(end).dtype.signed for end in ends)
 
 
 def constant_read(node: ir.Node, index: int) -> np.ndarray | None:

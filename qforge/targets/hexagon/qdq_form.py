@@ -14,20 +14,21 @@ import onnx_ir as ir
 from qforge.core.editing import Editor, is_read, made_by, operand, remove_dead_code
 from qforge.core.graph import DQ, Q, constant_of, name_of, npu_nodes, npu_outputs, shape_of
 from qforge.core.op_traits import CLAMPS, NORMS
-from qforge.core.operands import constant_at, is_float
+from qforge.core.operands import constant_at, is_any_float, is_float
 from qforge.core.plan import Edge, Grid, IntType, LayerWeights, QuantPlan
 from qforge.export.npu_part import npu_part
 from qforge.export.plain import make_plain
 from qforge.export.qdq import with_rounding
 from qforge.targets.hexagon import wide_ops
+from qforge.targets.hexagon.coarse_operands import RESCALING, refine_coarse_operands
 from qforge.targets.hexagon.grids import (
     covering,
+    is_between_grids,
     parameters,
     read_grid,
     rounded,
     stored,
     stored_bias,
-    writes_wide_codes,
     written_grid,
 )
 
@@ -41,10 +42,11 @@ def qnn_form(model: ir.Model, plan: QuantPlan, *, has_wide_gains: bool) -> ir.Mo
     edit = Editor(part)
     # Backwards, so that a layer's clamp is rewritten before the layer.
     for node in reversed(list(part.graph)):
-        if is_float(node.outputs[0]):
-            result = _reformed(node, edit.at(node), plan, has_wide_gains)
-            if result is not None:
-                edit.replace(result)
+        edit.at(node)
+        if node.op_type == "Cast" and made_by(node.inputs[0], DQ) and not is_any_float(node.outputs[0]):
+            node.replace_input_with(0, _away_from_zero(node, edit))
+        elif is_float(node.outputs[0]) and (result := _reformed(node, edit, plan, has_wide_gains)):
+            edit.replace(result)
     for node in part.graph:
         if node.op_type == "RMSNormalization":
             node.domain, part.opset_imports[""] = "", _OPSET_WITH_RMS_NORM
@@ -56,10 +58,10 @@ def qnn_form(model: ir.Model, plan: QuantPlan, *, has_wide_gains: bool) -> ir.Mo
 
 def _reformed(node: ir.Node, edit: Editor, plan: QuantPlan, has_wide_gains: bool) -> ir.Value | None:
     """What stands in for the node's result; None if the node stays, perhaps with other inputs."""
-    op_type, is_wide = node.op_type, writes_wide_codes(node)
-    if is_wide and op_type in wide_ops.RESCALING:
-        wide_ops.refine_coarse_operands(node, edit)
-    if is_wide and op_type in wide_ops.WIDE_FORMS:
+    op_type = node.op_type
+    if op_type in RESCALING and is_between_grids(node):
+        refine_coarse_operands(node, edit)
+    if op_type in wide_ops.WIDE_FORMS and written_grid(node).dtype.bits > 8:
         return wide_ops.WIDE_FORMS[op_type](node, edit)
     if op_type == "Identity":
         return operand(node)  # a Q straight after a DQ is the NPU's op for changing the type
@@ -89,6 +91,13 @@ def _unsigned(plan: QuantPlan, graph: ir.Graph) -> QuantPlan:
             edges[edge] = f"{plan.edges[edge]} as a factor"
             groups[edges[edge]] = factor
     return replace(plan, groups=groups, edges=edges)
+
+
+def _away_from_zero(cast: ir.Node, edit: Editor) -> ir.Value:
+    """The same codes on a slightly larger scale, as the NPU may read -1 as -0.9999999 and cast it to 0."""
+    grid, gain = read_grid(cast), np.array([1 + 2**-17], np.float32)
+    larger = edit.op("Mul", operand(cast), stored(gain, edit, covering(gain, grid.dtype)))
+    return rounded(larger, replace(grid, scale=grid.scale * float(gain[0])), edit)
 
 
 def _clamp_by_sides(clamp: ir.Node, edit: Editor) -> ir.Value:

@@ -8,12 +8,9 @@ import onnx_ir as ir
 
 from qforge.core.editing import Editor, operand
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
-from qforge.core.op_traits import CHOOSES, SUMS
-from qforge.core.operands import data_inputs
 from qforge.targets.hexagon.grids import (
     U8,
     centred,
-    constant_read,
     covering,
     read_grid,
     rounded,
@@ -22,31 +19,8 @@ from qforge.targets.hexagon.grids import (
     written_grid,
 )
 
-RESCALING = SUMS | CHOOSES | {"Identity", "Mul"}
 _LARGEST_BIAS = 2**30
 _LEAST_SPAN_OF_LOG = 16
-
-
-def refine_coarse_operands(node: ir.Node, edit: Editor) -> None:
-    """Rescaling by a large factor overflows, as from a mask's whole numbers. So it is done in stages."""
-    for index in data_inputs(node):
-        while (scale := read_grid(node, index).scale) > _coarsest_scale(node, index):
-            finer = centred(scale / 256)  # it still reaches past the result's range
-            if (data := constant_read(node, index)) is None:
-                node.replace_input_with(index, rounded(operand(node, index), finer, edit))
-            else:
-                node.replace_input_with(index, stored(data, edit, finer))
-
-
-def _coarsest_scale(node: ir.Node, index: int) -> float:
-    scale = written_grid(node).scale
-    if node.op_type != "Mul":
-        return 2**12 * scale
-    # A product with one number is a rescaling too, and it must keep a mask's zeros exact.
-    factor = constant_read(node, 1 - index)
-    if factor is None or factor.size > 1 or not factor.any():
-        return math.inf
-    return 2**9 * scale / abs(factor.item())
 
 
 def store_gains(norm: ir.Node, edit: Editor, *, wide: bool = True) -> None:

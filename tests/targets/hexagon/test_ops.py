@@ -81,7 +81,7 @@ def on_npu(loaded_once, tmp_path):
 
         [compiled] = json.loads((tmp_path / compile_script.TRACE_FILE).read_text())["subgraph_traces"]
         ops = [op["dst_qnn_op_type"] for op in compiled["op_mappings"]]
-        assert ops.count("Dequantize") <= 1 or "TopK" in ops, "an op runs in float"
+        assert ops.count("Dequantize") <= 1 + ops.count("Cast") + ops.count("TopK"), "an op runs in float"
         return plan, ops
 
     return check
@@ -133,6 +133,8 @@ GIVEN_ANOTHER_FORM = [
     case("f = Cast <to = 1> (i) m = Max(x, f) y = Sub(m, f)", f"{IMAGE}, {IDS}"),
     case("e = Equal(i, zero) f = Cast <to = 1> (e) m = Mul(f, mask) a = Add(x, m) y = Softmax(a)",
          f"{IMAGE}, {IDS}", zero=0, mask=-1e4),
+    case("f = Cast <to = 1> (i) far = Add(f, k) near = Add(x, far) y = Sub(near, far)", f"{IMAGE}, {IDS}", k=200.0),
+    case("f = Floor(x) c = Cast <to = 7> (f) n = Add(c, one) y = Cast <to = 1> (n)", one=1),
     case("y = PRelu(x, s)", s=(8, 1, 1)),
     case("s = Sigmoid(x) a = Add(s, k) y = Log(a)", k=1.0),
     case("s = Sigmoid(x) m = Mul(s, k) y = Log(m)", k=4e6),
