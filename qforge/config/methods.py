@@ -233,7 +233,7 @@ class MethodSettings:
     )
     enable_balancing: bool = setting(False, "Even out the ranges of each activation's channels.")
     enable_splitting: bool = setting(
-        False, "Give the few hidden channels of a transformer's MLP that dwarf the rest layers of their own."
+        False, "Split a layer whose channels differ greatly in size into parts that have their own scales."
     )
     enable_solver: bool = setting(False, "Choose codes, scales and biases by least squares.")
     enable_bias_correction: bool = setting(False, "Remove each layer's mean error through its bias.")

@@ -14,9 +14,11 @@ import onnx_ir as ir
 from qforge.core import events
 from qforge.core.editing import Editor, Operand, remove_dead_code
 from qforge.core.graph import constant_of, has_weights, input_at, shape_of
+from qforge.core.messages import counted
 from qforge.core.op_traits import ACTIVATIONS, ARITHMETIC
 from qforge.core.walking import reachable
 from qforge.methods.channel_statistics import Channels, measure_channels
+from qforge.methods.depthwise_splitting import plan_splits, split_chain
 from qforge.quant.equalize.added_nodes import Additions
 from qforge.quant.graph_pass import GraphPass, GraphProblem
 from qforge.quant.method import register_method
@@ -44,13 +46,19 @@ class Splitting(GraphPass):
         mlps = [] if problem.keeps_shapes_free else list(_find_mlps(problem))
         measured = measure_channels(problem, {mlp.activations: -1 for mlp in mlps})
         chosen = [mlp for mlp in mlps if mlp.activations in measured and _gains(measured[mlp.activations])]
-        if not chosen:
+        # Where there are wider types, they remove the same noise from these for less time.
+        chains = [] if problem.keeps_shapes_free or problem.may_widen else plan_splits(problem)
+        if not (chosen or chains):
             return None
-        events.note(f"Splitting: set apart {_OUTLIERS} channels in {len(chosen)} of {len(mlps)} MLPs.")
+        events.detail(
+            f"Splitting: split {counted(len(chosen), 'MLP')} and {counted(len(chains), 'convolution')}."
+        )
         model = problem.copy()
         additions, edit = Additions(model), Editor(model)
         for mlp in chosen:
             _split(mlp, _outliers(measured[mlp.activations]), additions, edit)
+        for chain in chains:
+            split_chain(chain, additions, edit)
         remove_dead_code(model.graph)
         return additions.result()
 

@@ -74,6 +74,8 @@ def account(
     changes = {("the CPU", DECODING): moved, **_by_structure(model.graph, settings, scheme)}
     wider = "FP16" if scheme.computes_in_half else "wider types"
     changes[wider, "what was measured to lose the most"] = outcome.widened
+    split = [name_of(node) for node in model.graph if is_added(node) and node.op_type == "Conv"]
+    changes["layers of their own", "channels of very different sizes"] = split
     listed = [
         {"form": form, "reason": reason, "nodes": nodes} for (form, reason), nodes in changes.items() if nodes
     ]

@@ -33,7 +33,8 @@ def find_plan(
     settings, scheme = config.quant, prepared.target.scheme
     work_folder = _usable(Path(config.work_dir)) if config.work_dir else stage
     has_other_shapes = any(processor.src_extra_shapes for processor in config.input_processors)
-    network = equalize(original, data.feeds, settings, scheme, has_other_shapes)
+    weights = judges.final.purpose.weights
+    network = equalize(original, data.feeds, settings, scheme, has_other_shapes, weights)
     if settings.protect or settings.enable_auto:
         goal = read_goal(settings, scheme, has_metric=prepared.metric is not None)
         by_map = "map_change" in goal.least
@@ -48,7 +49,6 @@ def find_plan(
             _qualify_map_goal(-goal.least["map_change"], boxes.boxes.margin, is_reported=not data.search)
         settings = replace(settings, layer_configs=outcome.layer_configs)
     else:
-        weights = judges.final.purpose.weights
         outcome = Outcome(
             quantize(network, data.feeds, settings, scheme, config.seed, work_folder, None, weights)
         )

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -27,6 +28,7 @@ from qforge.quant.equalize.regions import Region, find_regions
 from qforge.quant.equalize.rescaler import Rescaler
 from qforge.quant.method import Method, chosen_methods
 from qforge.quant.placement import place_types
+from qforge.quant.probing import ALL_OUTPUTS, OutputWeights, Probe, SeeNamedGradient
 
 _CHECKED_SAMPLES = 2
 _TOLERANCE = 1e-3
@@ -39,7 +41,14 @@ class GraphProblem(Rescaler):
     """The float model with its samples, and the means to move scale from layer to layer."""
 
     def __init__(
-        self, network: Network, samples: Samples, method: str, types: Annotation, keeps_shapes_free: bool
+        self,
+        network: Network,
+        samples: Samples,
+        method: str,
+        types: Annotation,
+        keeps_shapes_free: bool,
+        may_widen: bool,
+        probe: Callable[[], Probe],
     ) -> None:
         super().__init__(network.model)
         self.samples = samples
@@ -47,8 +56,11 @@ class GraphProblem(Rescaler):
         self.regions = list(find_regions(network.model.graph))
         self.keeps_shapes_free = keeps_shapes_free
         """Whether the build has other input shapes too. Only changes to weights and biases carry over."""
+        self.may_widen = may_widen
+        """Whether the search or the user can still give a weak tensor more bits."""
         self._method = method
         self._types = types
+        self._probe = probe
 
     def rescaled(self) -> ir.Model | None:
         """The model after every `divide` and `mix`; None if there was none."""
@@ -74,6 +86,10 @@ class GraphProblem(Rescaler):
         """The same, for the width at which a tensor is written."""
         grid = self._types.plan.tensor_grid(name_of(value))
         return grid.dtype.bits if grid else math.inf
+
+    def show_gradients(self, names: Collection[str], see: SeeNamedGradient, count: int) -> None:
+        """Shows `see` each batch of these tensors in `count` samples, with the gradient of the outputs."""
+        self._probe().show(names, see, count)
 
     def measure(self, statistic: Callable[[Tensor], Tensor]) -> dict[Region, np.ndarray]:
         """For each region, `statistic` of every batch of every tensor that its readers read, stacked.
@@ -130,6 +146,7 @@ def equalize(
     settings: QuantConfig,
     scheme: Scheme = _ANY_TARGET,
     keeps_shapes_free: bool = False,
+    weights: OutputWeights = ALL_OUTPUTS,
 ) -> Network:
     """The network after each of the build's graph passes; itself if they change nothing."""
     # A build that is given the entries which a search wrote has to end up with the search's graph.
@@ -138,12 +155,15 @@ def equalize(
         for e in before_graph_passes(settings).layer_configs
         if "DEFAULT" in (*e.start_tensor_names, *e.end_tensor_names)
     ]
+    has_wider = max(scheme.activation_bits) > settings.activation_bits and not scheme.dictates_types
+    may_widen = has_wider and bool(settings.protect or settings.enable_auto or settings.layer_configs)
     outputs = network.outputs
     expected: list[Tensors] = []
     for method in chosen_methods(settings, GraphPass):
         with events.muted():  # the preflight has said what there is to say about the user's entries
             types = place_types(network.model.graph, replace(settings, layer_configs=broad), scheme)
-        problem = GraphProblem(network, samples, method.name, types, keeps_shapes_free)
+        probe = partial(Probe, network, samples, settings, weights)
+        problem = GraphProblem(network, samples, method.name, types, keeps_shapes_free, may_widen, probe)
         if (model := method(settings).rewrite(problem)) is not None:
             expected = expected or _results(network, samples)
             choices, network = _choices(network), Network(model, network.device)

@@ -28,6 +28,7 @@ _SPREAD_SAMPLES = 4
 
 SeeGradient = Callable[[Tensor, Tensor], None]
 """Gets a tensor and its gradient."""
+SeeNamedGradient = Callable[[str, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Probe:
             yield
 
     @torch.enable_grad()
-    def show(self, names: Collection[str], see: Callable[[str, Tensor, Tensor], None], count: int) -> None:
+    def show(self, names: Collection[str], see: SeeNamedGradient, count: int) -> None:
         """Shows `see` each of these tensors of the float model and its gradient, for `count` samples."""
         for batch in self.batches(count, "Measuring gradients"):
             list(self.backward(self.network.forward(batch, _Tapping(self, names, see), self.outputs)))
@@ -121,7 +122,7 @@ def _spread(samples: Samples, count: int) -> Iterator[dict[str, np.ndarray]]:
 
 
 class _Tapping(Hooks):
-    def __init__(self, probe: Probe, names: Collection[str], see: Callable[[str, Tensor, Tensor], None]):
+    def __init__(self, probe: Probe, names: Collection[str], see: SeeNamedGradient) -> None:
         self._probe, self._names, self._see = probe, names, see
 
     def write(self, name: str, tensor: Tensor) -> Tensor:

@@ -29,13 +29,19 @@ class Additions:
         return self._nodes[node.name]
 
     def after(
-        self, node: ir.Node, purpose: str, op_type: str, *inputs: Operand, part_of: ir.Node | None = None
+        self,
+        node: ir.Node,
+        purpose: str,
+        op_type: str,
+        *inputs: Operand,
+        part_of: ir.Node | None = None,
+        **attributes: int,
     ) -> ir.Value:
         """A new node. Whatever selects `part_of` by name selects it too."""
         owner = part_of or node
-        attributes = dict(owner.attributes) if part_of and owner.op_type == op_type else {}
+        inherited = dict(owner.attributes) if part_of and owner.op_type == op_type else {}
         name = f"{_PREFIX}{name_of(owner).removeprefix(_PREFIX)}/{purpose}"
-        [result] = self._edit.at(node, after=True).node(op_type, inputs, attributes, name=name)
+        [result] = self._edit.at(node, after=True).node(op_type, inputs, inherited | attributes, name=name)
         new = result.producer()
         assert new is not None
         new.metadata_props.clear()

@@ -159,7 +159,7 @@ class FreeHeads(Layout):
     def weights(self, results: Sample, image: int) -> Sample:
         table, squash = self.pyramid.table(results, image), sigmoid if self.are_logits else np.asarray
         box, chances, weights = table[:, self.box], squash(table[:, self.scores]), np.zeros_like(table)
-        objectness = np.float32(1) if self.objectness is None else squash(table[:, [self.objectness]])
+        objectness = np.ones((1, 1)) if self.objectness is None else squash(table[:, [self.objectness]])
         places = place_weights(chances * objectness)
         weights[:, self.scores] = class_weights(chances * objectness) * relative_to(chances, self.are_logits)
         weights[:, self.extras] = places * weights_of_extras(table[:, self.extras])
