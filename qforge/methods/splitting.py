@@ -1,8 +1,8 @@
 """Gives the outlying hidden channels of a transformer's MLP a small MLP of their own.
 
-A few channels after a GELU are often ten times the rest, and leave those few codes. No factor passes through
-the activation, so they cannot be balanced. But the channels do not meet until the last layer sums them. So
-the MLP is the sum of two, each with its own grids and weight scales, and the same MACs in all.
+A few channels after a GELU are often ten times the rest, which leaves few codes for the rest. No factor
+passes through the activation, so they cannot be balanced. But the channels do not meet until the last layer
+sums them. So the MLP is the sum of two, each with its own grids and weight scales, and the same MACs in all.
 """
 
 from collections.abc import Iterator

@@ -60,12 +60,12 @@ def find_plan(
 def _qualify_map_goal(goal: float, margin: float, is_reported: bool) -> None:
     if margin > goal:
         events.warn(
-            f"quant.auto.max_map_loss is {goal:g}, but these photos tell the loss only to ±{margin:.1f}, "
+            f"quant.auto.max_map_loss is {goal:g}, but these photos measure the loss only to ±{margin:.1f}, "
             "so the search may have followed chance. Four times as many would halve that."
         )
     if is_reported:
         events.note(
-            "The types were chosen on the photos that are reported. eval.search_share sets others aside."
+            "The types were chosen on the photos that are scored. To keep them apart, set eval.search_share."
         )
 
 

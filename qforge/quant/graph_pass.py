@@ -149,7 +149,7 @@ def equalize(
     weights: OutputWeights = ALL_OUTPUTS,
 ) -> Network:
     """The network after each of the build's graph passes; itself if they change nothing."""
-    # A build that is given the entries which a search wrote has to end up with the search's graph.
+    # A build that is given the `layer_configs` that a search wrote must end up with the same graph.
     broad = [
         e
         for e in before_graph_passes(settings).layer_configs
@@ -160,7 +160,7 @@ def equalize(
     outputs = network.outputs
     expected: list[Tensors] = []
     for method in chosen_methods(settings, GraphPass):
-        with events.muted():  # the preflight has said what there is to say about the user's entries
+        with events.muted():  # the preflight has already warned about the user's entries
             types = place_types(network.model.graph, replace(settings, layer_configs=broad), scheme)
         probe = partial(Probe, network, samples, settings, weights)
         problem = GraphProblem(network, samples, method.name, types, keeps_shapes_free, may_widen, probe)
