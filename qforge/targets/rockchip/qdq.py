@@ -24,6 +24,8 @@ TOOLKIT_SETTINGS: dict[str, object] = {
         *("fuse_branch_add_into_conv", "fuse_conv_conv_add"),
         # Attention as one op crashes the compiler in 8 bits.
         *("fuse_matmul_softmax_matmul_to_sdpa", "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa"),
+        # These leave a dense layer in FP16 among 8-bit ones, which crashes it too.
+        *("seperate_exmatmul_channel_split", "fuse_exmatmul_add"),
         # This one never ends on a layer that reads a reshaped input.
         "swap_reshape_transpose_v2",
     ]

@@ -78,6 +78,17 @@ def encoder():
     )
 
 
+def recurrent():
+    return parse(
+        """g (float[1,1,8] x) => (float[] y) {
+            y = GRU <hidden_size = 8, linear_before_reset = 1> (x, w, r, b, , x)
+        }""",
+        w=(1, 24, 8),
+        r=(1, 24, 8),
+        b=(1, 48),
+    )
+
+
 def detector():
     """The head of YOLOv5: one Sigmoid for boxes and scores, then anchors."""
     return parse(

@@ -10,7 +10,15 @@ import qforge
 from qforge.config.schema import DataFormat, InputProcessor
 from qforge.pipeline.handing_off import hand_off
 from tests.graphs import parse
-from tests.targets.rockchip.models import branches, config_for, detector, encoder, every_form, planned
+from tests.targets.rockchip.models import (
+    branches,
+    config_for,
+    detector,
+    encoder,
+    every_form,
+    planned,
+    recurrent,
+)
 
 
 def compiled(model, folder, config, samples=None):
@@ -41,7 +49,7 @@ def test_every_fusion_and_rewrite_gives_our_codes_in_8_bits(toolkit_python, tmp_
     assert {layer["dtype"] for layer in metrics["compiled_layers"]} == {"INT8"}
 
 
-@pytest.mark.parametrize("make", [encoder, detector])
+@pytest.mark.parametrize("make", [encoder, recurrent, detector])
 def test_other_architectures_follow_our_plan(toolkit_python, tmp_path, make):
     metrics = compiled(make(), tmp_path, config_for(python=toolkit_python))
     assert metrics["simulator"]["passed"]
