@@ -48,6 +48,8 @@ SETTINGS = {
         "calibration.color=BGR",
     ),
 }
+CALIBRATION_IMAGES = {"resnet18": 20, "efficientnet_lite0": 8, "yolov5n": 8, "yolox_nano": 20}
+"""They are few, as `mmse` takes up to half a minute for each."""
 DETECTORS = ("yolov5n", "yolox_nano")
 METHODS = ("normal-whole", "normal", "mmse", "qforge")
 """The toolkit gets a detector cut where qforge cuts it, except with `normal-whole`."""
@@ -154,7 +156,7 @@ def main() -> None:
     add("--work", type=Path, default=Path("outputs/rockchip"))
     add("--models", nargs="*", choices=SETTINGS, default=list(SETTINGS))
     add("--methods", nargs="*", choices=METHODS, default=METHODS)
-    add("--calibration", type=int, default=20, help="The number of calibration images.")
+    add("--calibration", type=int, help="The number of calibration images, if not each model's own.")
     add("--test", type=int, default=128, help="The number of images that are scored.")
     add("--set", nargs="*", default=[], metavar="KEY=VALUE", help="More settings for qforge.")
     options = parser.parse_args()
@@ -162,16 +164,17 @@ def main() -> None:
         is_detector = name in DETECTORS
         model = options.detectors / f"{name}.onnx" if is_detector else fetch(name, options.classifiers)
         data = options.data / ("coco" if is_detector else "imagenet")
+        count = options.calibration or CALIBRATION_IMAGES[name]
         for method in options.methods:
             if method == "normal-whole" and not is_detector:
                 continue
             settings = [
                 *(f"input={model}", "target=rk3588", f"output_dir={options.work.resolve()}/{name}-{method}"),
-                *(f"calibration.dataset={data}-calib.tar", f"calibration.size={options.calibration}"),
+                *(f"calibration.dataset={data}-calib.tar", f"calibration.size={count}"),
                 *(f"eval.dataset={data}-val.tar", f"eval.size={options.test}", "calibration.spread=false"),
             ]
             config = qforge.load_config(overrides=[*settings, *SETTINGS[name], *options.set])
-            row = {"method": method, "calibration": options.calibration, "test": options.test}
+            row = {"method": method, "calibration": count, "test": options.test}
             (options.work / f"{name}-{method}.json").write_text(json.dumps(row | Trial(config, method).run()))
     print_table(options.work)
 
