@@ -19,7 +19,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *window: Sequence[i
     """`window` is the strides, the padding and the dilations along both axes."""
     if weight.requires_grad and x.numel() >= passes.PART and passes.is_plain(x):
         return _Convolution.apply(x, weight, bias, window)
-    return torch.conv2d(x, weight, bias, *window, len(weight))
+    return _in_torch(x, weight, bias, window)
+
+
+def _in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[Sequence[int]]) -> Tensor:
+    strides, padding, dilations = window
+    return torch.conv2d(x, weight, bias, strides, padding, dilations, len(weight))
 
 
 class _Convolution(torch.autograd.Function):
@@ -27,7 +32,7 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, window: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.window = window
-        return torch.conv2d(x, weight, bias, *window, len(weight))
+        return _in_torch(x, weight, bias, window)
 
     @staticmethod
     @once_differentiable
