@@ -72,7 +72,7 @@ class CropSettings:
     largest: float = setting(
         0.85, "The greatest share of each side that a crop keeps.", minimum=0.05, maximum=1
     )
-    mirror: bool = setting(True, "Flip every other crop from left to right. Turn it off for text or signs.")
+    mirror: bool = setting(True, "Flip every other crop from left to right, unless the model reads text.")
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Runs the quantization methods in order, to turn a float network into a plan."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from qforge.config.schema import QuantConfig
@@ -33,6 +34,8 @@ def quantize(
 
     `annotation` is the result of `place_types`, if the caller has it already. Its plan is filled in.
     """
+    if weights.task and not weights.task.mirrors:
+        settings = replace(settings, crops=replace(settings.crops, mirror=False))
     annotation = annotation or place_types(network.model.graph, settings, scheme)
     reconstruction = Reconstruction(network, annotation, settings, seed)
     plan = annotation.plan

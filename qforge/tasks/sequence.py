@@ -18,6 +18,7 @@ _SYMBOLS_OF_A_LINE = 25
 class Sequence(Task):
     name = "sequence"
     needs = "an output of [batch, positions, symbols]"
+    mirrors = False
 
     def __init__(self, output: str, examples: np.ndarray, time_first: bool) -> None:
         self.reads, self._time_first = [output], time_first

@@ -114,6 +114,8 @@ class Task(ABC):
     """The thresholds on `loss`."""
     fewest: ClassVar[int] = 1
     """The least `Tally.count` to judge by. With fewer, the outputs are judged as plain tensors."""
+    mirrors: ClassVar[bool] = True
+    """Whether a picture that is flipped from left to right is still a valid input."""
     reads: list[str]
     """The tensors that `compare` is given. The task judges the outputs among them."""
     weighs: Sequence[str] = ()

@@ -1,9 +1,12 @@
 import numpy as np
+import onnx_ir as ir
 import pytest
 
+import qforge
 from qforge.config.methods import CropSettings
 from qforge.core import events
 from qforge.core.graph import TensorSpec
+from qforge.quant import crops
 from qforge.quant.crops import WithCrops
 from qforge.quant.layerwise.statistics import Accumulator
 from tests.graphs import calibrated, contents, parse, random_samples, sqnr_db
@@ -35,9 +38,9 @@ def test_every_sample_has_as_many_views(count, fill_to, total):
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
 def test_a_crop_shows_the_chosen_share_of_the_image_and_every_other_is_mirrored(order):
     image, other = RAMP.transpose(order), np.arange(4)
-    original, *crops = views({"x": image, "k": other}, fill_to=7, smallest=0.5, largest=0.5)
+    original, *cropped = views({"x": image, "k": other}, fill_to=7, smallest=0.5, largest=0.5)
     assert original["x"] is image
-    for number, crop in enumerate(crops):
+    for number, crop in enumerate(cropped):
         row = crop["x"].transpose(np.argsort(order))[0, 0, 0]
         assert row[-1] - row[0] == pytest.approx(0.5 if number % 2 else -0.5, abs=0.03)
         assert row.min() >= 0 and row.max() <= 1
@@ -88,3 +91,22 @@ def test_each_setting_changes_the_plan(change):
         for extra in ({}, change)
     )
     assert before != after
+
+
+@pytest.mark.parametrize("protect", [False, True])
+@pytest.mark.parametrize(("task", "expected"), [("sequence", {False}), ("tensors", {False, True})])
+def test_a_line_of_text_is_never_mirrored(tmp_path, monkeypatch, task, expected, protect):
+    flips, enlarged = set(), crops._enlarged
+    monkeypatch.setattr(crops, "_enlarged", lambda *given: flips.add(given[-1]) or enlarged(*given))
+    reader = parse(
+        "g (float[1,3,32,32] x) => (float[1,4,12] y) { h = Conv <strides = [32, 8]> (x, a)"
+        "  t = Transpose <perm = [0, 2, 3, 1]> (h)  s = Constant <value_ints = [1, 4, 12]> ()"
+        "  y = Reshape(t, s) }",
+        a=(12, 3, 8, 8),
+    )
+    ir.save(reader, tmp_path / "reader.onnx")
+    np.save(tmp_path / "lines.npy", np.concatenate([each["x"] for each in random_samples(reader, 2)]))
+    files = f"input={tmp_path}/reader.onnx calibration.dataset={tmp_path}/lines.npy output_dir={tmp_path}/out"
+    settings = f"{files} eval.task={task} quant.crops.fill_to=6 quant.protect={protect}"
+    qforge.build(qforge.load_config(settings.split()))
+    assert flips == expected

@@ -102,7 +102,8 @@ class Search:
 
     def _quantize(self, mix: Mix) -> QuantPlan:
         given = self._network, self._samples, self._settings, self._scheme
-        return quantize(*given, self._seed, self._work_folder, self._drafts.calibrated(mix))
+        annotation = self._drafts.calibrated(mix)
+        return quantize(*given, self._seed, self._work_folder, annotation, self._referee.weights)
 
     def _first_mix(self) -> Mix:
         """The drafts here have float weights, which cost nothing and score close to the solver's."""
