@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from qforge.core.errors import UserError
+from qforge.core.files import write_text
 from qforge.pipeline.output_folder import CONTEXT_FILE, files_in, staging
 from tests import stopping
 
@@ -153,3 +154,16 @@ def test_a_kill_at_any_moment_never_mixes_two_builds(tmp_path):
         assert json.loads((folder / CONTEXT_FILE).read_text())["files"] == list(texts(folder))
         assert not list(folder.glob(".*"))
     assert outcomes == sorted(outcomes) and min(map(outcomes.count, (0, 1))) > 5
+
+
+def test_new_files_are_on_the_disk_before_the_old_ones_go(tmp_path, monkeypatch):
+    publish(tmp_path, {"a": "1"})
+    old_text_when_forced = {}
+    monkeypatch.setattr(
+        os, "fsync", lambda file: old_text_when_forced.update({os.fstat(file).st_ino: texts(tmp_path)["a"]})
+    )
+    publish(tmp_path, {"a": "2", "deep/b": "2"})
+    for name in ("", "a", "deep/b", CONTEXT_FILE):
+        assert old_text_when_forced[(tmp_path / name).stat().st_ino] == "1"
+    write_text(tmp_path / "a", "3")
+    assert old_text_when_forced[(tmp_path / "a").stat().st_ino] == "2"

@@ -1,5 +1,6 @@
 """Reading files within limits, and writing them whole or not at all, under names that are safe."""
 
+import errno
 import hashlib
 import json
 import os
@@ -21,9 +22,23 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
+        if path.exists():
+            force_to_disk(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def force_to_disk(path: Path) -> None:
+    """Comes before an older file is given up for this one, or a power cut could lose both."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a network share may have no such call for a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

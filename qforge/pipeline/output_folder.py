@@ -19,6 +19,7 @@ from qforge.core.build_files import (
     STAGING_FOLDER,
 )
 from qforge.core.errors import UserError
+from qforge.core.files import force_to_disk
 from qforge.core.locking import locked
 from qforge.core.messages import explaining_os_errors
 from qforge.pipeline.manifest import files_in, read_context, record_hashes, refuse_losing_files
@@ -67,6 +68,8 @@ def _publish(stage: Path, folder: Path) -> None:
         if not os.access(parent, os.W_OK):
             raise UserError(f"output_dir: cannot write to {parent}: it is read-only.")
     record_hashes(stage)
+    for path in (*stage.rglob("*"), stage):
+        force_to_disk(path)
     outdated = list(_outdated_models(stage, folder, earlier))
     with _uninterrupted():
         for path in outdated:
@@ -74,6 +77,7 @@ def _publish(stage: Path, folder: Path) -> None:
             renamed = path.rename(next(name for name in names if not name.exists()))
             events.warn(f"{path} was compiled from the build that this one replaces. It is now {renamed}.")
         stage.rename(folder / PUBLISHING_FOLDER)
+        force_to_disk(folder)
         _move_in(folder)
 
 
