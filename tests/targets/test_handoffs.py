@@ -46,7 +46,7 @@ def test_no_byte_depends_on_the_users_samples(tmp_path, monkeypatch, chip):
 
 def test_apus_says_that_it_needs_real_samples_when_it_is_left_to_the_user(tmp_path, heard):
     build, (step, _), _ = hand_off(tmp_path, "APUS")
-    assert "your own samples" in step.text and step.text in heard.warnings
+    assert "gxnpuc -q" in step.command and "your own samples" in heard.warnings[0]
     assert len((tmp_path / "gx/samples.txt").read_text().splitlines()) == len(build.samples)
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge.core import events
 from qforge.core.files import write_text
 from qforge.core.graph import input_specs
 from qforge.core.next_step import NextStep
@@ -33,7 +32,6 @@ def write_handoff(build: Handoff, soc: str, operators: CustomOperators, folder: 
         write_definition(definition, folder / "operators" / f"{op_type}.json")
         command = shlex.join(["qforge", "op", "generate", f"ascend/operators/{op_type}.json"])
         steps.append(NextStep(f"ATC needs your kernel for {op_type}. This starts its project.", command))
-        events.note(f"ATC needs your kernel for {op_type}. `{command}` starts its project.")
     if build.config.ascend.layer_cases:
         golden = Golden(build.float_model, build.plan, made_up_sample(build.float_model, build.plan))
         write_layer_cases(model.graph, build.plan, golden, custom, folder / "cases")

@@ -66,9 +66,8 @@ def write_handoff(build: Handoff, core: Core, compiler: VendorTool | None, folde
         events.note(log.strip())
     total = re.search(r"Total Memory Size: *(\d+)", log)
     size = f"; it needs {int(total[1]):,} bytes of memory" if total else ""
-    events.note(f"gxnpuc compiled gx/{settings['OUTPUT_FILE']} for {core.name}{size}.")
     return NextStep(
-        f"gxnpuc has compiled gx/{settings['OUTPUT_FILE']}. "
+        f"gxnpuc has compiled gx/{settings['OUTPUT_FILE']} for {core.name}{size}. "
         "Add it to the firmware; gx/interface.json has its layouts."
     )
 
@@ -146,24 +145,20 @@ def _described(tensors: dict[str, Held]) -> dict[str, Any]:
 
 def _compile_by_hand(settings: GxConfig, core: Core, output: str) -> NextStep:
     text, command = (
-        f"Compile gx/{output} with gxnpuc.",
+        f"There is no gx/{output} yet, as gxnpuc was not run. `make gx-toolchain` installs it.",
         f"gxnpuc {'-m ' * settings.memory_info}{CONFIG_FILE}",
     )
     if core is APUS and settings.compiler != "none":
-        text = (
+        return NextStep(
             "Install gxnpuc (`make gx-toolchain`) and build again: our scales reach APUS only if qforge runs "
             f"it. To run it by hand instead, build with gx.compiler=none, which fills gx/{_SAMPLES_FILE}."
         )
-        events.warn(text)
-        return NextStep(text)
     if core is APUS:
         command = f"gxnpuc -q {CONFIG_FILE} && {command}"
-        text = (
+        events.warn(
             "Our scales reach APUS only if qforge runs gxnpuc. By hand, it takes its own min/max from "
             f"gx/{_SAMPLES_FILE}, which therefore holds a few of your own samples."
         )
-        events.warn(text)
-    events.note(f"gxnpuc was not run (`make gx-toolchain` installs it). To compile, run in gx/: {command}")
     return NextStep(text, f"(cd gx && {command})")
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from qforge.core import events
 from qforge.core.files import write_json, write_text
 from qforge.core.graph import input_specs, name_of, npu_nodes, npu_outputs
 from qforge.core.messages import abridged
@@ -54,7 +53,6 @@ def how_to_finish(build: Handoff) -> NextStep:
         f"There is no rockchip/{BOARD_FILE} yet, as the toolkit was not run. Run `qforge install-rknn` "
         f"and build again, or run rockchip/{toolkit.SCRIPT_FILE} with any Python that has {toolkit.NAME}."
     )
-    events.note(text)
     return NextStep(f"{text} {_interface(build)}", f"python rockchip/{toolkit.SCRIPT_FILE}")
 
 

@@ -52,7 +52,7 @@ def test_the_weights_lie_on_the_grid_that_gxnpuc_is_given(tmp_path, heard):
     assert "Transpose" not in {node.op for node in nodes.values()}
     interface = json.loads((tmp_path / "gx" / "interface.json").read_text())
     assert interface["inputs"] == {"x": {"name": "x", "shape": [1, 5, 6, 3], "transpose": [0, 2, 3, 1]}}
-    assert "gxnpuc config.yaml" in heard.notes[-1]
+    assert not any("gxnpuc" in note for note in heard.notes)  # the build's last lines say what to run
 
 
 @pytest.mark.parametrize(
