@@ -22,10 +22,17 @@ def portable(qdq: ir.Model, plan: QuantPlan) -> ir.Model:
     """A new model that computes exactly what `qdq` does. `qdq` is the result of `to_qdq` for `plan`."""
     model = qdq.clone()
     edit = Editor(model)
+    unsigned: dict[ir.Value | None, ir.Value] = {}
+    layers = [node for node in model.graph if name_of(node) in plan.weights]
+    weights = [
+        made for node in layers if _code_type(node, 1) == _Type.INT8 and (made := _dequantizer(node, 1))
+    ]
+    codes = {dequantizer.inputs[0] for dequantizer in weights}
+    for node in model.graph:
+        if node.op_type == DQ and node.inputs[0] in codes:  # also where a lookup shares a layer's codes
+            _store_unsigned(node, unsigned, edit.at(node))
     for node in list(model.graph):
         edit.at(node)
-        if name_of(node) in plan.weights:
-            _store_unsigned(node, edit)
         if node.op_type == "AveragePool" and set(attribute(node, "dilations", [])) == {1}:
             del node.attributes["dilations"]
         for index, value in enumerate(node.inputs):
@@ -46,14 +53,13 @@ def _code_type(node: ir.Node, index: int) -> ir.DataType | None:
     return None if dequantizer is None or (codes := dequantizer.inputs[0]) is None else codes.dtype
 
 
-def _store_unsigned(layer: ir.Node, edit: Editor) -> None:
+def _store_unsigned(dequantizer: ir.Node, unsigned: dict[ir.Value | None, ir.Value], edit: Editor) -> None:
     """Without VNNI, x86 sums pairs of uint8 × int8 products in 16 bits, which saturate."""
-    if (dequantizer := _dequantizer(layer, 1)) is None or _code_type(layer, 1) != _Type.INT8:
-        return
     for index in (0, 2):
-        signed = dequantizer.inputs[index]
-        shifted = np.asarray(np.asarray(constant_of(signed)).view(np.uint8) ^ np.uint8(128))
-        dequantizer.replace_input_with(index, edit.constant(shifted, name=f"{name_of(signed)}_unsigned"))
+        if (signed := dequantizer.inputs[index]) not in unsigned:
+            shifted = np.asarray(np.asarray(constant_of(signed)).view(np.uint8) ^ np.uint8(128))
+            unsigned[signed] = edit.constant(shifted, name=f"{name_of(signed)}_unsigned")
+        dequantizer.replace_input_with(index, unsigned[signed])
 
 
 def _needs_fence(node: ir.Node, index: int, plan: QuantPlan) -> bool:

@@ -20,7 +20,9 @@ from qforge.quant.placement import place_types, wanted_precision
 from qforge.quant.precision import FP32
 from qforge.quant.protection.decoding import float_decoding, wide_decoding
 from qforge.quant.protection.magnitudes import magnitude_as_one_op, squared_pair
-from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs
+from qforge.quant.protection.meanings import embeddings
+from qforge.quant.protection.structure import DECODING, USUAL_BITS, structural_needs, widens
+from qforge.quant.tables import scaling_rows
 from qforge.quant.weights import round_to_nearest, settle_bias
 from qforge.targets.generic.c import wants_c
 from qforge.targets.target import Target
@@ -35,6 +37,10 @@ def protected(model: ir.Model, config: BuildConfig, scheme: Scheme) -> ir.Model:
     if not (scheme.dictates_types or settings.layer_configs) and any(map(squared_pair, model.graph)):
         model = model.clone()
         apply_rules(model, [magnitude_as_one_op])
+    has_narrow_weights = settings.weight_bits <= USUAL_BITS and not settings.highest_mix_precision
+    if widens(settings, scheme) and has_narrow_weights and (lookups := embeddings(model.graph)):
+        model = model.clone()
+        apply_rules(model, [scaling_rows(set(map(name_of, lookups)))])
     return _with_decoding_on_cpu(model, config, scheme)
 
 

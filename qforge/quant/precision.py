@@ -18,7 +18,7 @@ from qforge.frontend import original_names, original_op_types
 from qforge.frontend.attention import Attention, find_attention
 from qforge.frontend.interface import nodes_between
 from qforge.quant.protection.meanings import makers
-from qforge.quant.protection.structure import Need, structural_needs
+from qforge.quant.protection.structure import USUAL_BITS, Need, structural_needs
 
 FP32 = IntType(32, signed=True)
 """Stands for "not quantized" while types are chosen, and is wider than all. It never enters a plan."""
@@ -100,7 +100,9 @@ def _protect(need: Need, chosen: dict[ir.Node, Precision], signed: set[ir.Node],
             *SHARES_GRID,
             "Cast",
         }
-        if need.form == "wide output":
+        if need.form == "narrow table":
+            precision.output = IntType(USUAL_BITS, signed=True)
+        elif need.form == "wide output":
             if precision.input != FP32:
                 precision.output = IntType(widest, precision.input.signed or node in signed)
         elif need.form == "float" and not (lacks_float or scheme.has_no_float):

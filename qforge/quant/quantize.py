@@ -16,8 +16,9 @@ from qforge.quant.placement import place_types
 from qforge.quant.probing import ALL_OUTPUTS, OutputWeights
 from qforge.quant.ranges import calibrate_ranges, unclipped_groups
 from qforge.quant.reconstruct import Reconstruction
+from qforge.quant.tables import weights_from_tables
 from qforge.quant.ties import break_ties
-from qforge.quant.weights import round_to_nearest, snap_grids
+from qforge.quant.weights import round_to_nearest, settle_bias, snap_grids
 
 
 def quantize(
@@ -49,5 +50,8 @@ def quantize(
         break_ties(network.nodes, plan)
     for node, dtype in annotation.weight_types.items():
         plan.weights[name_of(node)] = round_to_nearest(node, dtype, plan, settings)
+    for node, layer in weights_from_tables(network.model.graph, plan).items():
+        plan.weights[name_of(node)] = settle_bias(node, layer, plan, settings)
+        del annotation.weight_types[node]  # no method may change its codes
     reconstruction.run(samples, work_folder or Path(tempfile.gettempdir()))
     return plan

@@ -23,6 +23,7 @@ from qforge.core.op_traits import (
 from qforge.core.operands import data_inputs, guards_a_divisor, is_any_float, is_float
 from qforge.core.walking import reachable
 from qforge.frontend.attention import mask_constants
+from qforge.quant.tables import has_scaled_rows, is_large_table, tied_layers
 
 _KEEPS_WHOLE = MOVES_DATA | SUMS | CHOOSES | CLAMPS | {"Mul", "Mod", "Abs", "Neg", "Cast"}
 _CARRIES_SENTINELS = MOVES_DATA | ARITHMETIC | CHOOSES | {"Neg", "Pad", "Cast"}
@@ -128,6 +129,18 @@ def residual_streams(graph: ir.Graph) -> set[ir.Value]:
             if any((node := value.producer()) and node.op_type in SUMS for value in summed):
                 streams |= summed
     return streams
+
+
+def embeddings(graph: ir.Graph) -> list[ir.Node]:
+    """The lookups in large tables that would be as wide as a residual stream, or be stored twice."""
+    lookups = list(filter(is_large_table, graph))
+    streams, tied = residual_streams(graph) if lookups else set(), tied_layers(graph).values()
+    return [node for node in lookups if node.outputs[0] in streams or node in tied]
+
+
+def scaled_rows(graph: ir.Graph) -> set[ir.Value]:
+    """The rows of a table on their way to the Mul that gives them their scales."""
+    return _results((node.outputs[0] for node in graph if has_scaled_rows(node)), SHARES_GRID)
 
 
 def infinities(graph: ir.Graph) -> set[ir.Value]:

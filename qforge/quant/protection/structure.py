@@ -14,6 +14,7 @@ from qforge.core.scheme import Scheme
 from qforge.frontend.attention import find_attention
 from qforge.quant.protection import meanings
 from qforge.quant.protection.decoding import float_decoding, wide_decoding
+from qforge.quant.tables import has_scaled_rows
 
 USUAL_BITS = 8
 """The default width. Any other is the user's own choice."""
@@ -27,16 +28,20 @@ class Need:
     reason: str
     """What the nodes handle, to complete "16 bits for ..."."""
     nodes: list[ir.Node]
-    form: Literal["wide input", "wide output", "float"] = "wide input"
+    form: Literal["wide input", "wide output", "float", "narrow table"] = "wide input"
 
 
 def structural_needs(graph: ir.Graph, settings: QuantConfig, scheme: Scheme) -> list[Need]:
     """Lists only what this target can give, and nothing that would undo a width that the user chose."""
     if not settings.protect or scheme.dictates_types or settings.activation_bits < USUAL_BITS:
         return []
-    widens = settings.activation_bits == USUAL_BITS < max(scheme.activation_bits)
     needs = _needs(graph, settings, has_every_float=scheme.float_ops is None)
-    return [need for need in needs if need.nodes and (widens or need.form == "float")]
+    return [need for need in needs if need.nodes and (widens(settings, scheme) or need.form == "float")]
+
+
+def widens(settings: QuantConfig, scheme: Scheme) -> bool:
+    """Whether protection has a wider integer type to give."""
+    return not scheme.dictates_types and settings.activation_bits == USUAL_BITS < max(scheme.activation_bits)
 
 
 def _needs(graph: ir.Graph, settings: QuantConfig, has_every_float: bool) -> Iterator[Need]:
@@ -82,6 +87,11 @@ def _needs(graph: ir.Graph, settings: QuantConfig, has_every_float: bool) -> Ite
     infinite = meanings.infinities(graph)
     yield Need(_MASKS, readers(infinite | meanings.masked_logits(graph)))
     yield Need(_MASKS, [node for node in makers(infinite) if node not in decoding], "wide output")
+    yield Need("embedding tables", list(filter(has_scaled_rows, nodes)), "narrow table")
+    yield Need(
+        "the scales of embedding tables",
+        [n for n in readers(meanings.scaled_rows(graph)) if n.op_type == "Mul"],
+    )
     yield Need("residual streams", readers(meanings.residual_streams(graph)))
     attention = {n for each in find_attention(graph) for n in (each.softmax, *each.after, each.context)}
     yield Need("attention's probabilities", [node for node in nodes if node in attention])
