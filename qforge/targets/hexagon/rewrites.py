@@ -9,8 +9,11 @@ import onnx_ir as ir
 from qforge.core.editing import Editor, made_by, operand
 from qforge.core.graph import attribute, constant_of, input_at, shape_of
 from qforge.core.op_traits import RESHAPES
+from qforge.core.operands import constant_at
 from qforge.core.pooling import divisors, windows_of
+from qforge.core.resizing import filter_taps, resized_axes
 from qforge.core.rewriting import Rewrite
+from qforge.targets.hexagon.limits import FOUR_AXES_ALONG_ONE, FOUR_AXES_ELEMENTWISE
 
 
 def _softplus(node: ir.Node, edit: Editor) -> ir.Value:
@@ -70,13 +73,48 @@ def _ungrouped(node: ir.Node, edit: Editor) -> ir.Value | None:
     return edit.like(operand(node), dense, *node.inputs[2:], group=1)
 
 
-def _gather_in_32_bits(node: ir.Node, edit: Editor) -> ir.Value | None:
+def _in_32_bits(node: ir.Node, edit: Editor) -> ir.Value | None:
     """The NPU holds all whole numbers in 32 bits anyway."""
     if node.outputs[0].dtype != ir.DataType.INT64:
         return None
     table = constant_of(operand(node))
     short = edit.op("Cast", operand(node), to=ir.DataType.INT32) if table is None else table.astype(np.int32)
-    return edit.op("Cast", edit.like(short, operand(node, 1)), to=ir.DataType.INT64)
+    return edit.op("Cast", edit.like(short, *node.inputs[1:]), to=ir.DataType.INT64)
+
+
+def _equal_booleans(node: ir.Node, edit: Editor) -> ir.Value | None:
+    return edit.op("Not", edit.op("Xor", *node.inputs)) if operand(node).dtype == ir.DataType.BOOL else None
+
+
+def _on_fewer_axes(node: ir.Node, edit: Editor) -> ir.Value | None:
+    """Merges the axes before the one that the op works along, and those after it."""
+    shape, op_type = shape_of(operand(node)), node.op_type
+    usual = 1 if op_type == "InstanceNormalization" else -1
+    axis = np.ravel(constant_at(node, 1))[0] if op_type == "CumSum" else attribute(node, "axis", usual)
+    on_many = op_type == "LayerNormalization" and axis not in (-1, len(shape) - 1)
+    if len(shape) <= 4 or axis is None or on_many:
+        return None
+    before, length, after = shape[:axis], shape[axis], shape[axis:][1:]
+    x = edit.reshape(operand(node), [math.prod(before), length, *([math.prod(after)] if after else [])])
+    others = [np.array(1)] if op_type == "CumSum" else node.inputs[1:]
+    along = {"axis": 1} if op_type in FOUR_AXES_ALONG_ONE - {"CumSum"} else {}
+    return edit.reshape(edit.like(x, *others, **along), shape_of(node.outputs[0]))
+
+
+def _resize_by_matrices(node: ir.Node, edit: Editor) -> ir.Value | None:
+    """Any filter along an axis is a product with a constant matrix."""
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or attribute(node, "mode", "nearest") == "nearest":
+        return None
+    x = operand(node)
+    for axis in resized_axes(node):
+        places, weights = filter_taps(node, axis)
+        matrix = np.zeros((axis.size, len(axis.sources)), np.float32)
+        np.add.at(matrix, (places, np.arange(len(axis.sources))), weights)
+        order = list(range(len(shape_of(x))))
+        order[axis.index], order[-1] = order[-1], order[axis.index]
+        x = edit.transpose(edit.op("MatMul", edit.transpose(x, order), matrix), order)
+    return x
 
 
 def _scatter(node: ir.Node, edit: Editor) -> ir.Value | None:
@@ -118,7 +156,9 @@ REWRITES: dict[str, Rewrite] = {
     "Acos": lambda node, edit: edit.op("Sub", math.pi / 2, edit.op("Asin", operand(node))),
     "AveragePool": _average_pool,
     "ConvTranspose": _ungrouped,
-    "Gather": _gather_in_32_bits,
+    "Equal": _equal_booleans,
+    "Gather": _in_32_bits,
+    "InstanceNormalization": _on_fewer_axes,
     "Max": _in_pairs,
     "Min": _in_pairs,
     "Mish": lambda node, edit: edit.op(
@@ -126,10 +166,13 @@ REWRITES: dict[str, Rewrite] = {
     ),
     "Pow": _power,
     "ReduceL2": _euclidean_length,
+    "Resize": _resize_by_matrices,
     "ScatterElements": _scatter,
     "ScatterND": _scatter,
     "Silu": lambda node, edit: edit.op("Mul", operand(node), edit.op("Sigmoid", operand(node))),
     "Softplus": _softplus,
     "Tan": lambda node, edit: edit.op("Div", edit.op("Sin", operand(node)), edit.op("Cos", operand(node))),
+    "Transpose": _in_32_bits,
+    **dict.fromkeys(FOUR_AXES_ELEMENTWISE | FOUR_AXES_ALONG_ONE, _on_fewer_axes),
     **dict.fromkeys(RESHAPES, _shuffle_of_many_axes),
 }

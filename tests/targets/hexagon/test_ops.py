@@ -20,6 +20,7 @@ from tests.graphs import calibrated, layer_config, random_samples, run_onnx_runt
 
 IMAGE, TOKENS, IDS = "float[1,8,6,6] x", "float[1,10,16] x", "int64[1,6] i"
 PAIR = f"{IMAGE}, float[1,8,6,6] z"
+VIDEO = "float[1,4,3,4,4] x"
 LAYER = {"w": (8, 8, 1, 1), "b": (8,)}
 
 
@@ -159,16 +160,25 @@ REWRITTEN = [
          s=[1, 2, 2, 2, 6, 6], u=[1, 2, 12, 12]),
     case("y = ScatterND(x, i, u)", i=[[0, 1], [0, -1]], u=(2, 6, 6)),
     case("y = ScatterElements <axis = 1> (x, i, u)", i=np.ones((1, 1, 6, 6), int), u=(1, 1, 6, 6)),
-    case("g = Gather(table, i) y = Neg(g)", IDS, table=[5, 6, 7, 8]),
+    case("g = Gather(table, i) t = Transpose(g) y = Neg(t)", IDS, table=[5, 6, 7, 8]),
+    case("c = Cast <to = 9> (i) e = Equal(c, m) y = Where(e, x, k)", f"{IMAGE}, {IDS}",
+         m=np.eye(6) > 0, k=0.0),
+    case("t = Tanh(x) g = Gather <axis = 3> (t, i) y = Tanh(g)", f"{IMAGE}, {IDS}"),
+    case("g = Gelu(x) n = LayerNormalization(g, s, b) y = CumSum(n, a)", VIDEO, s=(4,), b=(4,), a=2),
+    case("n = InstanceNormalization(x, s, b) y = LogSoftmax <axis = -2> (n)", VIDEO, s=(4,), b=(4,)),
+    case('y = Pad <mode = "reflect"> (x, p)', VIDEO, p=[0, 0, 1, 1, 1, 0, 0, 1, 1, 1]),
+    case('y = Resize <mode = "linear"> (x, "", uneven)', uneven=[1, 1, 1.3, 0.7]),
+    case('y = Resize <mode = "cubic", antialias = 1> (x, "", s)', s=[1, 1, 0.5, 0.5]),
 ]
 REFUSED = {
     "known-op": case("y = Erf(x)"),
     "rank": case("r = Reshape(x, s) y = Sigmoid(r)", s=[2, 4, 2, 3, 2, 3]),
+    "whole-rank": case("a = ArgMax <axis = 1> (x) y = Reshape(a, s)", s=[1, 1, 2, 3, 6]),
     "no-dilation": case("y = MaxPool <kernel_shape = [2,2], dilations = [2,2]> (x)"),
-    "flat-pool": case("y = MaxPool <kernel_shape = [2,2,2]> (x)", "float[1,4,4,5,5] x"),
+    "four-axes": case("y = MaxPool <kernel_shape = [2,2,2]> (x)", VIDEO),
+    "flat-dilation": case("y = Conv <dilations = [2,1,1]> (x, w)", VIDEO, w=(4, 4, 2, 2, 2)),
     "plain-sum": case("y = CumSum <reverse = 1> (x, a)", a=3),
     "euclidean": case("y = LpNormalization <p = 1> (x)"),
-    "resize-filter": case('y = Resize <mode = "linear", antialias = 1> (x, "", s)', s=[1, 1, 0.5, 0.5]),
     "whole-remainder": case("y = Mod <fmod = 1> (x, k)", k=0.7),
 }
 # fmt: on
