@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from qforge.core.editing import Editor, made_by
-from qforge.core.graph import constant_of, name_of, shape_of
+from qforge.core.graph import constant_of, name_of
 from qforge.core.op_traits import ARITHMETIC, CHOOSES, PRODUCTS, RESHAPES, SOFTMAXES
-from qforge.core.rewriting import Replacement, apply_rules, rule
+from qforge.core.rewriting import Replacement, rule
 from qforge.core.walking import reachable
 
 MASK_MAGNITUDE = 1e4
@@ -61,27 +61,6 @@ def mask_constants(softmax: ir.Node) -> tuple[str, ...]:
 def is_mask_of(value: ir.Value | None, node: ir.Node) -> bool:
     """Whether this input of the node is a sentinel on its way to a Softmax."""
     return _is_sentinel(value, node) and any(later.op_type in SOFTMAXES for later in _downstream(node))
-
-
-def make_masks_finite(model: ir.Model) -> None:
-    """Replaces infinite masks. A fully masked row then attends evenly or as if unmasked, and gives no NaN."""
-    apply_rules(model, [remove_nan_guard, limit_mask_sentinel])
-
-
-@rule("Where")
-def remove_nan_guard(node: ir.Node, edit: Editor) -> Replacement:
-    """Where(test, 0, p), which zeroes the rows that were masked with -inf throughout.
-
-    Torch tests for NaN in p; the standard's Attention, for a row maximum of -inf.
-    """
-    condition, _, probabilities = node.inputs
-    if not made_by(probabilities, "Softmax") or not (test := made_by(condition, "IsNaN", "Equal")):
-        return None
-    if test.op_type == "IsNaN":
-        return probabilities if test.inputs[0] is probabilities else None
-    bound = constant_of(test.inputs[1])
-    is_guard = made_by(test.inputs[0], "ReduceMax") and bound is not None and np.isneginf(bound).all()
-    return probabilities if is_guard and shape_of(probabilities) == shape_of(node.outputs[0]) else None
 
 
 @rule(*_MASK_PATH)

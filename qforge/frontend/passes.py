@@ -11,13 +11,14 @@ from qforge.core.inference import forget_shapes
 from qforge.core.memory import refuse_oversized
 from qforge.core.rewriting import apply_rules
 from qforge.frontend import verification
-from qforge.frontend.attention import make_masks_finite
+from qforge.frontend.attention import limit_mask_sentinel
 from qforge.frontend.host_tail import split_off_host_tail
 from qforge.frontend.interface import cut_at, fix_input_shapes, prepare_cut
 from qforge.frontend.loading import load_tensors
+from qforge.frontend.masked_rows import remove_idle_guard, replace_nan_guard
 from qforge.frontend.precision import compute_in_fp32
 from qforge.frontend.processors import patch_nodes, replace_constants
-from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS
+from qforge.frontend.rules import CANONICAL_FORM, OPTIMIZATIONS, constants
 from qforge.frontend.rules.older_opsets import upgrade_opset
 from qforge.frontend.settings import ModelSettings
 from qforge.frontend.storage import (
@@ -67,7 +68,8 @@ def _canonical(original: ir.Model, settings: ModelSettings) -> ir.Model:
         verification.check_same_function(original, model, settings.seed)
 
     # These change what the model computes, so they come after the check.
-    make_masks_finite(model)
+    apply_rules(model, [replace_nan_guard, *constants.RULES, remove_idle_guard])
+    apply_rules(model, [limit_mask_sentinel])
     if settings.quant_op_processors:
         patch_nodes(model, settings.quant_op_processors, "quant_op_processors")
         forget_shapes(model.graph)

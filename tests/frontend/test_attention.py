@@ -4,6 +4,7 @@ import pytest
 from qforge.core.graph import constant_of
 from qforge.frontend.attention import MASK_MAGNITUDE, find_attention
 from tests.frontend.models import build, canonical, equivalent, ops, random_feed
+from tests.graphs import calibrated, run_torch
 
 ATTENTION = """g (float[1,4,8] q, float[1,8,4] k, float[1,4,8] v, int64[1,1,4] keep) => (float[1,4,8] y) {{
     [scores] raw = MatMul(q, k)
@@ -48,7 +49,8 @@ def test_mask_sentinels_become_one_finite_value(form, sentinel):
     assert np.abs(constant_of(model.graph.initializers[name])).max() == MASK_MAGNITUDE
     assert (found.scores.name, found.softmax.name, found.context.name) == ("scores", "softmax", "context")
     assert [node.op_type for node in found.between] == ["Div", "Where" if form == "filled" else "Add"]
-    assert "IsNaN" not in ops(model) and found.after == ()
+    may_mask_a_row = sentinel == -np.inf and form != "added"
+    assert "IsNaN" not in ops(model) and [node.op_type for node in found.after] == ["Mul"] * may_mask_a_row
 
 
 def test_a_sentinel_keeps_its_value_for_readers_that_are_not_masks():
@@ -84,4 +86,29 @@ def test_the_standard_attention_op_is_decomposed_into_what_we_recognise(call):
     proto = build(text, 23)
     model = equivalent(proto, {**random_feed(canonical(proto)), "keep": np.tri(3, dtype=bool)})
     (found,) = find_attention(model.graph)
-    assert found.after == () and len(found.mask_constants) == 1 and "Equal" not in ops(model)
+    assert len(found.after) == ("keep" in call) and len(found.mask_constants) == 1
+    assert "Equal" not in ops(model)
+
+
+PADDED = "on = Cast<to=9>(keep) bias = Where(on, zero, lowest) "
+SHAPE = "shape = Constant<value_ints=[1, 4, 4]>() "
+
+
+@pytest.mark.parametrize(
+    ("masking", "empty"),
+    [
+        (MASKINGS["filled"], 4),
+        (MASKINGS["selected"], 4),
+        (PADDED + "both = Add(bias, causal) masked = Add(logits, both)", 2),
+        (PADDED + SHAPE + "all = Expand(bias, shape) some = Add(logits, causal) masked = Add(some, all)", 2),
+        (PADDED + "rows = Transpose<perm=[0, 2, 1]>(bias) masked = Add(logits, rows)", 2),
+    ],
+)
+def test_a_row_that_is_wholly_masked_still_gives_zeros(masking, empty):
+    proto = attention(masking, -np.inf)
+    feed = random_feed(canonical(proto))
+    padded_on_the_left = feed | {"keep": np.array([[[0] * empty + [1] * (4 - empty)]])}
+    model = equivalent(proto, padded_on_the_left)
+    plan = calibrated(model, [feed | {"keep": np.array([[[1, 1, 1, 0]]])}])
+    rows = run_torch(model, [padded_on_the_left], plan)["y"].reshape(4, 8)
+    assert rows.any(1).tolist() == [False] * empty + [True] * (4 - empty)

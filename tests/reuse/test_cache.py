@@ -132,7 +132,7 @@ def test_a_plugin_that_gathers_for_itself_sees_the_samples_every_time(cnn, monke
 
 
 def test_a_cached_stage_still_warns(cnn, monkeypatch):
-    monkeypatch.setattr(passes, "make_masks_finite", lambda model: events.warn("odd mask"))
+    monkeypatch.setattr(passes, "split_off_host_tail", lambda graph: events.warn("odd mask"))
     cnn.build()
     monkeypatch.delattr(passes, "_canonical")
     with events.listening(heard := events.Recorder()):
