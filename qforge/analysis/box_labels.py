@@ -19,7 +19,9 @@ from qforge.tasks.outlines import Keypoints, Masks
 
 _LEAST_SCORE = 0.001
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-_DECIDING_PHOTOS = 8
+_DECIDING_PHOTOS, _MEASURING_PHOTOS = 8, 32
+_MOST_SIZE_ERROR_RATIO = 3
+_FEWEST_MEASURED = 10
 
 
 @dataclass(frozen=True)
@@ -32,18 +34,23 @@ class BoxLabels:
 
     @classmethod
     def of(cls, task: Detection, truth: GroundTruth, float_results: Iterable[Sample]) -> "BoxLabels | None":
-        """`float_results` are read only if the shapes do not show how the model numbers its classes."""
+        """`float_results` are read only if the shapes do not show the model's classes or anchors."""
         used = {each.label for photo in truth.photos for each in photo.objects if not each.crowd}
         if not used:
             events.note("No photo of eval.dataset has a labelled object, so there is no mAP.")
             return None
         options = _numberings(truth, task.layout.classes)
         how = next(iter(options))
-        if len(options) > 1:
+        if len(options) > 1 or task.layout.guesses_anchors:
             found = (boxes for results in float_results for boxes in task.decode(results, CONFIDENT))
-            pairs = list(
-                islice((p for p in zip(truth.photos, found, strict=False) if p[0].objects), _DECIDING_PHOTOS)
-            )
+            count = _MEASURING_PHOTOS if task.layout.guesses_anchors else _DECIDING_PHOTOS
+            pairs = list(islice((p for p in zip(truth.photos, found, strict=False) if p[0].objects), count))
+            if task.layout.guesses_anchors and _have_wrong_sizes(pairs):
+                events.warn(
+                    "There is no mAP: with YOLOv5's standard anchors, the float model's boxes have the wrong "
+                    "sizes. Set eval.anchors, or give the whole model and cut it with output_names."
+                )
+                return None
             how = max(options, key=lambda how: sum(_hits(*pair, options[how]) for pair in pairs))
         if how:
             events.note(f"The model's classes are taken to be {how}, as its boxes then fit the labels best.")
@@ -83,6 +90,26 @@ def _numberings(truth: GroundTruth, classes: int | None) -> dict[str, Sequence[i
 def _hits(photo: Photo, boxes: Boxes, numbers: Sequence[int]) -> int:
     placed = overlaps(photo.boxes, photo.geometry.to_photo(boxes.corners)) > 0.5
     return int((placed & (np.take(numbers, photo.labels)[:, None] == boxes.classes)).any(1).sum())
+
+
+def _have_wrong_sizes(pairs: Iterable[tuple[Photo, Boxes]]) -> bool:
+    """Compares the usual error in a box's size with that in its centre, which does not depend on the anchors.
+
+    However good a model is, their ratio is about 2 if each side of a box errs by itself.
+    """
+    errors = []
+    for photo, boxes in pairs:
+        found = photo.geometry.to_photo(boxes.corners)
+        for true in photo.boxes if len(found) else ():
+            near, far = np.hsplit((found - true) / np.tile(true[2:] - true[:2], 2).clip(1), 2)
+            centres = np.abs(near + far).mean(1) / 2
+            if centres[nearest := centres.argmin()] < 0.1:
+                errors.append((np.abs(far - near)[nearest].mean(), centres[nearest]))
+    if len(errors) < _FEWEST_MEASURED:
+        return False
+    of_size, of_centre = np.median(errors, 0)
+    by_chance = 1 + 2 / len(errors) ** 0.5
+    return bool(of_size > _MOST_SIZE_ERROR_RATIO * by_chance * max(of_centre, 0.005))
 
 
 @dataclass

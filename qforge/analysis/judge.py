@@ -1,7 +1,7 @@
 """The judge compares any plan with the float model, by the measure that suits the model's task."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -51,6 +51,7 @@ class Purpose:
         task_name: str,
         labelled: bool = False,
         class_count: int = 0,
+        anchors: Sequence[float] = (),
     ) -> "Purpose":
         graph = original.model.graph
         outputs = list(dict.fromkeys(name_of(scores_behind(v)) for v in judged_outputs(graph, state_pairs)))
@@ -60,7 +61,7 @@ class Purpose:
         size = sum(math.prod(shape_of(original.activations[name])) for name in original.outputs)
         few = few[: max(1, _EVIDENCE_ELEMENTS // max(size, 1))]
         results = original.retrying(lambda: list(predictions(original, QuantPlan(), few, {}, tensors)))
-        evidence = Evidence(graph, outputs, results, class_count)
+        evidence = Evidence(graph, outputs, results, class_count, anchors)
         task = choose_task(task_name, evidence)
         if task is None and task_name == "auto" and labelled:
             task = Classification.recognise(evidence, told=True)
@@ -125,7 +126,8 @@ class Judge:
             return BoxLabels.of(task, samples.truth, self._float_results())
         events.warn(
             "eval.dataset has labelled objects, but the model is not judged as a detector, so there is no "
-            "mAP. A head that qforge does not know takes a small decoder: see docs/reference/extending.md."
+            "mAP. Rotated boxes have none. A head that qforge does not know takes a small decoder: see "
+            "docs/reference/extending.md."
         )
         return None
 
@@ -198,9 +200,9 @@ def appoint_judges(
     """None if there is no data."""
     if data.scored is None:
         return None
-    labelled = data.scored.labels is not None
+    labelled, told = data.scored.labels is not None, config.eval
     purpose = Purpose.of(
-        original, data.few, config.quant.state_pairs, config.eval.task, labelled, len(config.eval.class_names)
+        original, data.few, config.quant.state_pairs, told.task, labelled, len(told.class_names), told.anchors
     )
     room = MemoryBudget(original, config.quant).for_outputs
     final = Judge(purpose, data.scored, metric, held_out=data.held_out is not None, room=room)

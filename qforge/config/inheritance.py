@@ -45,6 +45,7 @@ def inherit_preprocessing(config: BuildConfig, earlier: BuildConfig, source: str
         config,
         calibration=_filled(config.calibration, earlier.calibration, shared),
         quant=replace(config.quant, input_configs=calibrations),
+        eval=_filled(config.eval, earlier.eval, ["anchors"]),
         input_processors=processors,
         output_processors=config.output_processors or earlier.output_processors,
     )

@@ -366,6 +366,10 @@ class EvalConfig:
     class_names: list[str] = setting(
         [], "The model's classes in order, for labels that are names. If empty, those in its metadata."
     )
+    anchors: list[float] = setting(
+        [],
+        "A cut YOLOv5's anchor widths and heights in pixels. If empty, those that `output_names` cuts off.",
+    )
     task: str = setting("auto", "What the outputs mean, which decides how they are compared.")
     metric: str = setting("", "Your own scoring function, as `module:function`. No config file may set it.")
     search_share: float = setting(

@@ -39,6 +39,7 @@ class Stated:
     fit: str | None = None
     crop_ratio: float | None = None
     class_names: list[str] = field(default_factory=list)
+    rotated_boxes: bool = False
 
 
 def read_metadata(metadata: Mapping[str, str], *, classifies: bool) -> Stated:
@@ -67,6 +68,8 @@ def read_metadata(metadata: Mapping[str, str], *, classifies: bool) -> Stated:
 def _of_ultralytics(stated: Stated, values: dict[str, Any], classifies: bool) -> Stated:
     """Its exports do not state their preprocessing, but it is the same for all of a task."""
     stated = replace(stated, mean=[0.0], std=[255.0], color=ColorSpace.RGB, fit="letterbox")
+    if values.get("task") == "obb":
+        return replace(stated, rotated_boxes=True)
     if values.get("task") == "classify":
         return replace(stated, fit="center_crop", crop_ratio=1.0)
     if "task" not in values and classifies:  # YOLOv5's classifiers

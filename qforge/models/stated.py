@@ -1,5 +1,6 @@
 """Filling in a config from the model's metadata, wherever the user set nothing."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,12 +31,16 @@ _LARGEST_FILE = 2**31  # protobuf's limit
 def use_metadata(config: BuildConfig) -> None:
     """Writes the metadata into `config`, so that every stage sees it just like typed settings."""
     model = _model(config)
-    if model is None or not model.metadata_props:
+    if model is None:
         return
+    if config.output_names and not config.eval.anchors:
+        config.eval.anchors = _anchors_in(model.graph)
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     classifies = [len(value.type.tensor_type.shape.dim) for value in graph.output] == [2]
     stated = read_metadata(metadata, classifies=classifies)
     config.eval.class_names = config.eval.class_names or stated.class_names
+    if stated.rotated_boxes and config.eval.task == "auto":
+        config.eval.task = "tensors"
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     specs = [_rough_spec(value) for value in inputs]
@@ -64,6 +69,25 @@ def _model(config: BuildConfig) -> onnx.ModelProto | None:
         return onnx.ModelProto.FromString(path.read_bytes()) if path.stat().st_size < _LARGEST_FILE else None
     except (OSError, ValueError, DecodeError):
         return None
+
+
+def _anchors_in(graph: onnx.GraphProto) -> list[float]:
+    """YOLOv5's decoding multiplies a square by a constant of [1, anchors, rows, columns, 2] at each level."""
+    made = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {name: a.t for name, node in made.items() for a in node.attribute if a.name == "value"}
+    levels = []
+    for node in graph.node:
+        before = [made.get(name) for name in node.input]
+        if node.op_type == "Mul" and len(before) == 2 and before[0] and before[0].op_type == "Pow":
+            is_expanded = before[1] and before[1].op_type == "Expand"  # as where the input's size is open
+            tensor = constants.get(before[1].input[0] if before[1] and is_expanded else node.input[1])
+            if tensor and tensor.dims[:2] == [1, 3] and tensor.dims[4:] == [2] and not tensor.external_data:
+                with suppress(ValueError, TypeError, LookupError):  # the frontend reports a damaged tensor
+                    levels.append(
+                        onnx.numpy_helper.to_array(tensor)[0, :, 0, 0].astype(float).ravel().tolist()
+                    )
+    return [size for level in sorted(levels, key=sum) for size in level]
 
 
 def _rough_spec(value: onnx.ValueInfoProto) -> TensorSpec:

@@ -61,6 +61,8 @@ class Evidence:
     """For each sample: the model's inputs, its outputs, the tensors in `outputs`, and what any NMS reads."""
     class_count: int = 0
     """How many classes the user or the model's metadata names."""
+    anchors: Sequence[float] = ()
+    """As `eval.anchors`."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.results[0][name].shape

@@ -29,6 +29,7 @@ calibration.spread: data/test_subsets.py::test_a_dataset_sorted_by_class_gives_e
 calibration.shuffle: data/test_subsets.py::test_with_shuffle_the_seed_chooses_the_calibration_samples
 eval.dataset: data/test_evaluation.py::test_size_is_spread_over_a_flat_dataset
 eval.size: data/test_evaluation.py::test_size_is_spread_over_a_flat_dataset
+eval.anchors: tasks/test_heads.py::test_anchors_of_its_own_give_a_yolov5_its_sizes
 eval.class_names: data/test_evaluation.py::test_labels_that_are_names_follow_the_models_order
 eval.task: analysis/test_verdict.py::test_eval_task_overrides_the_inferred_one
 eval.metric: analysis/test_evaluation.py::test_the_users_metric_scores_both_models

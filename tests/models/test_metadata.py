@@ -109,3 +109,18 @@ def test_only_the_image_among_several_inputs_is_normalised(settings, tmp_path):
     image, size = (input_processor(config, name) for name in ("x", "size"))
     assert (image.mean, image.std, image.tensor_format) == (*IMAGENET, ColorSpace.RGB)
     assert (size.std, size.tensor_format) == ([], ColorSpace.AutoColorSpace)
+
+
+def test_rotated_boxes_are_judged_as_plain_tensors(settings):
+    for task, expected in (("obb", "tensors"), ("detect", "auto")):
+        assert resolve_model(settings(YOLO11 | {"task": task})).eval.task == expected
+
+
+def test_the_anchors_are_read_from_the_decoding_that_is_cut_off(settings):
+    body = """y = Conv(x, w)  square = Pow(y, y)
+        large = Constant<value = float[1,3,1,1,2] {7, 8, 9, 10, 11, 12}>()  a = Mul(square, large)
+        small = Constant<value = float[1,3,1,1,2] {1, 2, 3, 4, 5, 6}>()  shape = Shape(y)
+        grid = Expand(small, shape)  b = Mul(square, grid)"""
+    for given, expected in (([], list(range(1, 13))), ([3, 4], [3, 4])):
+        config = settings({}, "output_names=[y]", f"eval.anchors={given}", body=body)
+        assert resolve_model(config).eval.anchors == expected

@@ -46,7 +46,7 @@ ROWS = np.c_[CORNERS, SCORES, CLASSES]
 LAYOUTS = {
     "YOLOv5": {"y": with_objectness(*table(3 * PLACES))},
     "YOLOv8": {"y": np.hstack(table(PLACES)).T[None]},
-    "YOLOv8 with mask coefficients": {"y": np.c_[*table(PLACES), np.linspace(-2, 2, PLACES)].T[None]},
+    "YOLOv8 with mask coefficients": {"y": np.c_[*table(PLACES), np.linspace([-2] * 5, 2, PLACES)].T[None]},
     "YOLOX": yolox(),
     "RT-DETR": {"y": (np.hstack(table(20)) / [64, 64, 64, 64, 1, 1, 1])[None]},
     "DETR": detr(no_object=True),
@@ -153,3 +153,10 @@ def test_a_view_tells_what_became_of_each_box():
     [view] = task_for({"y": rows}).views({"y": rows[:4]}, {"y": changed})
     fates = (view.kept[1], view.moved[1], view.lost, view.new)
     assert [boxes.classes.tolist() for boxes in fates] == [[0, 3], [1], [2], [4]]
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_rotated_boxes_are_not_taken_for_upright_ones(listed):
+    (boxes, scores), angles = table(PLACES), np.linspace(-np.pi / 4, 3 * np.pi / 4, PLACES)
+    rows = np.c_[boxes, scores.max(1), scores.argmax(1), angles] if listed else np.c_[boxes, scores, angles].T
+    assert task_for({"y": rows[None]}, "Concat") is None

@@ -1,9 +1,15 @@
 """Heads before their decoding, for a picture of 64 by 96, with one object whose box is worked out by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from tests.tasks.evidence import task_for
+from qforge.analysis.box_labels import BoxLabels
+from qforge.data.fitting import Geometry
+from qforge.data.objects.truth import GroundTruth, Object, Photo
+from qforge.tasks import choose_task
+from tests.tasks.evidence import evidence, task_for
 
 IMAGE = {"image": np.zeros((2, 3, 64, 96), np.float32)}
 GRIDS = [(8, 12), (4, 6), (2, 3)]
@@ -99,3 +105,24 @@ def test_a_pyramid_of_features_is_no_detector(channels, rectified):
     features = maps("y", np.random.default_rng(1).normal(size=channels), 0)
     outputs = {name: array.clip(0) if rectified else array for name, array in features.items()}
     assert getattr(task_for(outputs, inputs=IMAGE), "name", "") != "detection"
+
+
+def test_a_head_of_rotated_boxes_is_not_taken_for_one_of_upright_ones():
+    assert task_for(distances(3, joined=False)[0] | maps("angle", [0], [1]), inputs=IMAGE) is None
+
+
+def test_anchors_of_its_own_give_a_yolov5_its_sizes(heard):
+    outputs, standard = yolov5(3)
+    for anchors, corners in ((range(2, 38, 2), [31, 14, 49, 34]), ([5, 6], standard)):
+        task = choose_task("auto", replace(evidence(outputs, inputs=IMAGE), anchors=anchors))
+        np.testing.assert_allclose(task.decode(outputs, 0.25)[1].corners, [corners], atol=1e-3)
+    assert heard.warnings == ["eval.anchors is not used: it has 2 numbers, and the heads need 18."]
+
+
+@pytest.mark.parametrize(("box", "has_map"), [((10, 1, 73, 49), True), ((20, 9, 62, 41), False)])
+def test_there_is_no_map_if_the_labels_show_that_the_standard_anchors_are_wrong(heard, box, has_map):
+    outputs, _ = yolov5(3)
+    whole = Geometry((96, 64), (96, 64), (0, 0))
+    truth = GroundTruth([Photo(whole, []), Photo(whole, [Object(2, box)])] * 10, [])
+    assert bool(BoxLabels.of(task_for(outputs, inputs=IMAGE), truth, [outputs] * 10)) == has_map
+    assert any("Set eval.anchors" in warning for warning in heard.warnings) != has_map

@@ -6,13 +6,14 @@ values.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qforge.core import events
 from qforge.core.graph import Sample
 from qforge.tasks.boxes import Boxes, candidates, corners_of, suppress
 from qforge.tasks.decisions import sigmoid, softmax
@@ -103,6 +104,8 @@ class AnchoredHeads(Layout):
     """YOLOv5's. A cell has three anchors, each with a box, an objectness, the classes and any extras."""
 
     pyramid: _Pyramid
+    anchors: np.ndarray
+    """[levels, 3, 2]: widths and heights."""
     are_logits: bool
 
     def decode(self, results: Sample, image: int, least: float) -> Boxes:
@@ -112,7 +115,7 @@ class AnchoredHeads(Layout):
         squash = sigmoid if self.are_logits else np.asarray
         places, anchors = np.nonzero(squash(table[..., 4]) >= least)
         rows, cells = squash(table[places, anchors, :end]), self.pyramid.cells[places]
-        sizes = np.reshape(_ANCHORS[strides], (-1, 3, 2))[np.searchsorted(strides, cells[:, 2]), anchors]
+        sizes = self.anchors[np.searchsorted(strides, cells[:, 2]), anchors]
         centres = (2 * rows[:, :2] - 0.5 + cells[:, :2]) * cells[:, 2:]
         corners = corners_of(np.hstack([centres, (2 * rows[:, 2:4]) ** 2 * sizes]))
         extras = table[places, anchors, end:] if self.outline else None
@@ -198,7 +201,9 @@ def raw_heads(evidence: Evidence, size: Size) -> Iterator[Layout]:
         table = np.vstack([pyramid.table(results, 0) for results in evidence.results])
         outputs = tuple(each.output for maps in pyramid.levels for each in maps)
         shared = {"outputs": outputs, "pyramid": pyramid}
-        if layout := _anchored(table, prototypes, shared) or _free(table, prototypes, shared):
+        if layout := _anchored(table, prototypes, evidence.anchors, shared) or _free(
+            table, prototypes, shared
+        ):
             yield layout
 
 
@@ -234,17 +239,28 @@ def _usual(columns: np.ndarray) -> np.ndarray:
     return medians if are_shares(columns) else sigmoid(medians)
 
 
-def _anchored(table: np.ndarray, masks: Masks | None, shared: dict[str, Any]) -> Layout | None:
+def _anchored(
+    table: np.ndarray, masks: Masks | None, given: Sequence[float], shared: dict[str, Any]
+) -> Layout | None:
     pyramid, classes = shared["pyramid"], table.shape[1] // 3 - 5 - (masks.width if masks else 0)
-    if len(pyramid.branches) > 1 or pyramid.strides not in _ANCHORS or table.shape[1] % 3 or classes < 1:
+    are_known = len(given) == (needed := 6 * len(pyramid.strides))
+    sizes = given if are_known else _ANCHORS.get(pyramid.strides)
+    if len(pyramid.branches) > 1 or sizes is None or table.shape[1] % 3 or classes < 1:
         return None
     anchors = table.reshape(len(table), 3, -1)[..., :5]
     usual = _usual(anchors)
     if (usual[:, 4] > _RARE).any() or (usual[:, :4] < _RARE).any():
         return None
-    name = "YOLOv5's heads, with the standard anchors"
+    if given and not are_known:
+        events.warn(f"eval.anchors is not used: it has {len(given)} numbers, and the heads need {needed}.")
     return AnchoredHeads(
-        name=name, classes=classes, outline=masks, are_logits=not are_shares(anchors), **shared
+        name="YOLOv5's heads" + ", with the standard anchors" * (not are_known),
+        anchors=np.reshape(sizes, (-1, 3, 2)),
+        guesses_anchors=not are_known,
+        classes=classes,
+        outline=masks,
+        are_logits=not are_shares(anchors),
+        **shared,
     )
 
 
@@ -267,6 +283,8 @@ def _free(table: np.ndarray, masks: Masks | None, shared: dict[str, Any]) -> Lay
     if not scores:
         return None
     extras = next((part for part in others if part != scores), range(0))
+    if len(extras) == 1:  # the angle of a rotated box
+        return None
     return FreeHeads(
         name=f"{name}'s heads",
         classes=len(scores),

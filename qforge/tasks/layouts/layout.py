@@ -31,6 +31,8 @@ class Layout(ABC):
     classes: int | None = None
     """How many the model has, if the layout shows it. A last one for "no object" is not counted."""
     outline: Outline | None = None
+    guesses_anchors: bool = False
+    """If so, the boxes may all have wrong sizes, though alike in the float and the quantized model."""
 
     @property
     def reads(self) -> list[str]:

@@ -93,6 +93,8 @@ def _as_table(evidence: Evidence, size: Size, name: str, transposed: bool) -> Ta
     end = _end_of_scores(rows, masks)
     if end == 4 or (form := _form_of(rows[:, :4], rows[:, 4:end], places, size)) is None:
         return None
+    if not masks and 0 < width - end <= 2 and np.abs(rows[:, -1]).max() <= np.pi:
+        return None  # rotated boxes, which end in their angle
     is_yolox = not isinstance(form, BoxForm)
     has_queries = isinstance(form, BoxForm) and form.is_normalised and places <= MOST_QUERIES
     if end == 5 or has_queries:
