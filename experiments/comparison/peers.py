@@ -1,9 +1,10 @@
 """Runs another quantizer: peers.py NAME BITS FLOAT.onnx IMAGES.npy OUT.onnx
 
-It imports nothing of qforge, as Quark needs an environment of its own. Both peers get per-channel
+It imports nothing of qforge, as Quark and NNCF need environments of their own. All peers get per-channel
 symmetric weights in every layer and U8 activations, as qforge's Axera targets have.
 """
 
+import os
 import sys
 import time
 
@@ -53,9 +54,24 @@ def with_quark(bits: str, model: str, images: np.ndarray, output: str) -> None:
     quantizer.quantize_model(model, output, Images(images))
 
 
+def with_nncf(bits: str, model: str, images: np.ndarray, output: str) -> None:
+    """With its bias correction. It rounds neither the input of an activation function nor the outputs."""
+    os.environ["NNCF_CI"] = "1"  # or it sends telemetry
+    import nncf
+    import onnx
+
+    if bits != "8":
+        sys.exit("NNCF's quantize() has only 8-bit weights.")
+    loaded = onnx.version_converter.convert_version(onnx.load(model), 17)  # per-channel scales need opset 13
+    data = nncf.Dataset([{loaded.graph.input[0].name: image} for image in images])
+    preset = nncf.QuantizationPreset.MIXED
+    onnx.save(nncf.quantize(loaded, data, preset=preset, subset_size=len(images)), output)
+
+
 if __name__ == "__main__":
     name, bits, model, images, output = sys.argv[1:]
-    peer, loaded = {"onnxruntime": with_onnxruntime, "quark": with_quark}[name], np.load(images)
+    peer = {"onnxruntime": with_onnxruntime, "quark": with_quark, "nncf": with_nncf}[name]
+    loaded = np.load(images)
     started = time.perf_counter()
     peer(bits, model, loaded, output)
     print(f"\n{time.perf_counter() - started}")
