@@ -17,7 +17,7 @@ from qforge.core.operands import activations_read, sole_reader
 from qforge.core.plan import Edge, QuantPlan
 from qforge.engine.network import Network, Tensors
 from qforge.quant.fake_quantized import FakeQuantized
-from qforge.quant.flat_ends import EVERYTHING, Span, span_that_matters
+from qforge.quant.flat_ends import EVERYTHING, Span, span_in_plan
 from qforge.quant.similarity import Similarity
 from qforge.runtime import simulator
 from qforge.runtime.program import Program
@@ -57,12 +57,8 @@ class LayerError:
 
 def empty_errors(layers: Sequence[Layer], plan: QuantPlan) -> dict[str, LayerError]:
     """One for each tensor that these layers write."""
-
-    def scale_of(value: ir.Value) -> float:
-        return grid.scale if (grid := plan.tensor_grid(name_of(value))) else 0.0
-
     return {
-        name_of(value): LayerError(layer, value, span_that_matters([value], scale_of))
+        name_of(value): LayerError(layer, value, span_in_plan(value, plan))
         for layer in layers
         for value in layer.outputs
     }

@@ -192,7 +192,7 @@ class FinetuneSettings:
     drop_probability: float = setting(
         0.5, "QDrop: the chance that an activation stays float.", minimum=0, maximum=1
     )
-    fisher: bool = setting(False, "Weight each block's error by its effect on the model's outputs.")
+    fisher: bool = setting(True, "Weight each channel's error by its effect on the model's outputs.")
     holdout: float = setting(
         0.0625,
         "The share of the samples held out to judge training. 0 keeps every result.",

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from qforge.core.graph import attribute, on_cpu
+from qforge.core.graph import attribute, name_of, on_cpu
 from qforge.core.op_traits import REARRANGES
+from qforge.core.plan import QuantPlan
 
 Span = tuple[float, float]
 ScaleOf = Callable[[ir.Value], float]
@@ -33,6 +34,11 @@ def span_that_matters(tensors: Sequence[ir.Value], scale_of: ScaleOf) -> Span:
         return EVERYTHING
     spans = [_span_for(node, scale_of) for value in tensors for node in value.consumers()] or [EVERYTHING]
     return min(low for low, _ in spans), max(high for _, high in spans)
+
+
+def span_in_plan(tensor: ir.Value, plan: QuantPlan) -> Span:
+    """The same for one tensor, once the plan has its scales."""
+    return span_that_matters([tensor], lambda v: grid.scale if (grid := plan.tensor_grid(name_of(v))) else 0)
 
 
 def _span_for(reader: ir.Node, scale_of: ScaleOf) -> Span:

@@ -39,6 +39,10 @@ class OutputWeights:
     """With none, each output is one part."""
     task: Task | None = None
 
+    @property
+    def identity(self) -> object:
+        return [part.tensor for part in self.parts], self.task and self.task.name
+
 
 ALL_OUTPUTS = OutputWeights()
 

@@ -38,7 +38,7 @@ def quantize(
     if weights.task and not weights.task.mirrors:
         settings = replace(settings, crops=replace(settings.crops, mirror=False))
     annotation = annotation or place_types(network.model.graph, settings, scheme)
-    reconstruction = Reconstruction(network, annotation, settings, seed)
+    reconstruction = Reconstruction(network, annotation, settings, seed, weights)
     plan = annotation.plan
     if plan.groups or not scheme.computes_in_half:
         calibrate_ranges(network, annotation, samples, settings, weights)

@@ -27,8 +27,8 @@ from qforge.quant.learning.loop import Learning
 from qforge.quant.learning.loss import BlockLoss, Loss
 from qforge.quant.learning.rounding import WeightRounding
 from qforge.quant.method import MethodsIdentity, chosen_methods, learns
+from qforge.quant.probing import ALL_OUTPUTS, OutputWeights, Probe
 from qforge.quant.ranges import unclipped_groups
-from qforge.quant.seeds import seeded
 from qforge.quant.weights import settle_bias
 
 
@@ -52,8 +52,16 @@ def _block_methods(settings: QuantConfig) -> list[BlockMethod]:
 
 
 class Reconstruction:
-    def __init__(self, network: Network, annotation: Annotation, settings: QuantConfig, seed: int) -> None:
+    def __init__(
+        self,
+        network: Network,
+        annotation: Annotation,
+        settings: QuantConfig,
+        seed: int,
+        weights: OutputWeights = ALL_OUTPUTS,
+    ) -> None:
         self._network = network
+        self._weights = weights
         self._annotation = annotation
         self._settings = settings
         self._seed = seed
@@ -84,7 +92,9 @@ class Reconstruction:
         if not self._block_methods:
             blocks = [part for block in blocks for part in block.by_layer()]
         plan, methods = self._annotation.plan, MethodsIdentity(settings)
-        checkpoint = Checkpoint(plan, NetworkIdentity(network), samples, settings, self._seed, methods)
+        checkpoint = Checkpoint(
+            plan, NetworkIdentity(network), samples, settings, self._seed, methods, self._weights
+        )
         if checkpoint.finished:
             events.note(f"Resuming: {checkpoint.finished} of {len(blocks)} blocks are in the checkpoint.")
         if checkpoint.finished < len(blocks):
@@ -100,9 +110,9 @@ class Reconstruction:
         network = self._network
         self._importance: Tensors = {}
         if self._block_methods and self._settings.finetune.fisher:
-            with seeded(self._seed, "Fisher"):
-                outputs = [name for block in blocks for name in block.outputs]
-                self._importance = network.retrying(lambda: channel_importance(network, samples, outputs))
+            probe = Probe(network, samples, self._settings, self._weights)
+            outputs = [name for block in blocks for name in block.outputs]
+            self._importance = network.retrying(lambda: channel_importance(probe, outputs))
 
         boundary = network.retrying(lambda: self._runner.start(samples))
         with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:

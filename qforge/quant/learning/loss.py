@@ -13,7 +13,10 @@ from qforge.core.plan import Grid
 from qforge.engine.network import Network, Tensors
 from qforge.quant.block_runner import BlockRunner, Caches, is_signal
 from qforge.quant.blocks import Block
+from qforge.quant.flat_ends import EVERYTHING, span_in_plan
 from qforge.quant.method import Method
+
+_LEAST_IMPORTANCE = 1e-6  # so that a channel which the probes missed cannot drift freely
 
 
 def channel_dimension(network: Network, name: str) -> int:
@@ -56,7 +59,7 @@ class Loss(Method):
 
 
 class BlockLoss:
-    """The sum of a loss over a block's float outputs, leaving out masks and infinities."""
+    """The sum of a loss over a block's float outputs, leaving out masks, infinities and flat ends."""
 
     def __init__(
         self,
@@ -73,10 +76,12 @@ class BlockLoss:
         """The most positions (pixels or tokens) that any output has in one sample."""
         self._losses: dict[str, Loss] = {}
         self._masked: dict[str, Grid | None] = {}
-        for name in self.outputs:
+        self._spans = {name: span_in_plan(network.activations[name], runner.plan) for name in self.outputs}
+        gains = _gains([importance.get(name) for name in self.outputs])
+        for name, gain in zip(self.outputs, gains, strict=True):
             axis, shape = channel_dimension(network, name), (1, *shape_of(network.activations[name]))
             self.positions = max(self.positions, math.prod(shape) // shape[axis])
-            self._losses[name] = kind(settings, axis, importance[name].sqrt() if name in importance else None)
+            self._losses[name] = kind(settings, axis, gain)
             if runner.holds_sentinels(block, targets, name):
                 self._masked[name] = runner.plan.tensor_grid(name)
 
@@ -101,7 +106,18 @@ class BlockLoss:
             if name in self._masked:
                 signal = is_signal(target, self._masked[name])
                 output, target = torch.where(signal, output, 0.0), torch.where(signal, target, 0.0)
+            if (span := self._spans[name]) != EVERYTHING:
+                output, target = output.clamp(*span), target.clamp(*span)
             yield loss, output, target
+
+
+def _gains(importances: list[Tensor | None]) -> list[Tensor | None]:
+    """The factor on each channel of each output, with a mean square of 1 over the whole block."""
+    known = [each.flatten() for each in importances if each is not None]
+    mean = torch.cat(known).mean() if known else 1
+    return [
+        None if each is None else (each / mean).clamp(min=_LEAST_IMPORTANCE).sqrt() for each in importances
+    ]
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:

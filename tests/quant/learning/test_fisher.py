@@ -3,8 +3,8 @@ import pytest
 
 from qforge.engine.network import Network
 from qforge.quant.learning.fisher import channel_importance
-from qforge.quant.seeds import seeded
-from tests.graphs import CPU, parse, random_samples
+from qforge.quant.probing import Probe
+from tests.graphs import CPU, parse, quant_config, random_samples
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ def test_a_channel_matters_as_the_square_of_the_weights_that_read_it(op, shape, 
         w=weight,
         v=np.diag([0.0, 1, 2]).reshape(weight),
     )
-    with seeded(0, "test"):
-        importance = channel_importance(Network(model, CPU), random_samples(model, 64), ["h"])["h"]
+    probe = Probe(Network(model, CPU), random_samples(model, 64), quant_config())
+    importance = channel_importance(probe, ["h"])["h"]
     assert importance.shape == expected_shape
-    assert importance.flatten().tolist() == pytest.approx([0, 0.6, 2.4], rel=0.1)
+    assert (importance / importance.mean()).flatten().tolist() == pytest.approx([0, 0.6, 2.4], rel=0.1)

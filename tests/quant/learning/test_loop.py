@@ -200,3 +200,15 @@ def test_a_block_that_is_losing_on_held_out_samples_stops_halfway(holdout, steps
     blocks.plan_for(blocks.settings_for("adaround", holdout=holdout, bias_rate=1e4))
     assert taken.count(taken[0]) == steps
     assert any("stopped halfway" in note for note in heard.notes) == bool(holdout)
+
+
+def test_a_block_that_ends_before_a_flat_activation_keeps_its_range():
+    """Clipping the far negative inputs of the Sigmoid is no error, so there is nothing to win back."""
+    model = parse(
+        "g (float[8,6] x) => (float[8,6] y, float[8,6] z) { h = MatMul(x, w)  a = MatMul(x, v)  y = Sigmoid(h)  z = Abs(a) }",
+        w=20 * np.eye(6), v=(6, 6),
+    )  # fmt: skip
+    samples = random_samples(model, 32)
+    settings = {"finetune_block_size": 1, "finetune": {"holdout": 0, "step_rate": 20}}
+    before, after = (learned("BRECQ", model, samples, count, **settings) for count in (0, 60))
+    assert after.tensor_grid("h").scale < 1.3 * before.tensor_grid("h").scale
