@@ -85,18 +85,18 @@ class BlockMethod(Method):
         raise NotImplementedError
 
 
-def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
-    """Takes the method's answer into the plan, unless the held-out samples show that it is no better."""
+def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> bool:
+    """Takes the method's answer into the plan, and is true, unless held-out samples show it is no better."""
     title, plan = f"{method.name} {problem.name}", problem.runner.plan
     try:
         with seeded(seed, f"{method.name}/{problem.name}"):
             answer = method.fit(problem) if problem.loss.outputs else None
     except FloatingPointError:
         events.detail(f"{title}: rolled back, as training diverged.")
-        return
+        return False
     if answer is None:
         events.detail(f"{title}: nothing to learn.")
-        return
+        return False
     answer = _settled(title, answer, problem, method.settings)
     judged = problem.training < problem.runner.samples
     before, after = (problem.error(each, held_out=judged) for each in (plan, answer))
@@ -109,6 +109,7 @@ def try_on_block(method: BlockMethod, problem: BlockProblem, seed: int) -> None:
     if kept:
         plan.groups.update(answer.groups)
         plan.weights.update(answer.weights)
+    return kept
 
 
 def _settled(title: str, answer: QuantPlan, problem: BlockProblem, settings: QuantConfig) -> QuantPlan:

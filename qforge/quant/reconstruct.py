@@ -1,6 +1,7 @@
 """Goes through the network block by block: solves each layer, trains the block, then runs it for the next."""
 
 import math
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from qforge.config.schema import QuantConfig
 from qforge.core import events
 from qforge.core.graph import Samples, input_specs, name_of
+from qforge.core.messages import counted
 from qforge.engine.cache import Storage
 from qforge.engine.identity import NetworkIdentity
 from qforge.engine.network import Network, Tensors
@@ -62,6 +64,7 @@ class Reconstruction:
     ) -> None:
         self._network = network
         self._weights = weights
+        self._kept: dict[str, list[bool]] = defaultdict(list)
         self._annotation = annotation
         self._settings = settings
         self._seed = seed
@@ -124,6 +127,8 @@ class Reconstruction:
                     with checkpoint.recording(number):
                         boundary = self._fit_block(block, boundary)
                 advance(len(self._quantized_layers(block)))
+        for name, kept in self._kept.items():
+            events.note(f"{name} improved {sum(kept)} of the {counted(len(kept), 'block')} that it tried.")
 
     def _run_fitted_block(self, block: Block, before: Boundary) -> Boundary:
         """Runs a block that a checkpoint restored, exactly as `_fit_block` would, to get the same bits."""
@@ -154,7 +159,7 @@ class Reconstruction:
             free = self._free_groups(block)
             problem = BlockProblem(runner, block, before, targets, ideals, free, loss, self._training)
             for method in self._block_methods:
-                try_on_block(method, problem, self._seed)
+                self._kept[method.name].append(try_on_block(method, problem, self._seed))
         return Boundary(targets, retrying(lambda: runner.advance_quantized(block, before.quantized)))
 
     def _fit_layer(
