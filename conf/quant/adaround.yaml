@@ -6,7 +6,7 @@ enable_rotation: true
 enable_splitting: true
 enable_balancing: true
 enable_adaround: true
-finetune_epochs: 200
+finetune_epochs: 100
 finetune_batch_size: 4
 finetune_block_size: 1
 crops:

@@ -4,7 +4,6 @@ It imports nothing of qforge, as Quark and NNCF need environments of their own. 
 symmetric weights in every layer and U8 activations, as qforge's Axera targets have.
 """
 
-import os
 import sys
 import time
 
@@ -55,8 +54,7 @@ def with_quark(bits: str, model: str, images: np.ndarray, output: str) -> None:
 
 
 def with_nncf(bits: str, model: str, images: np.ndarray, output: str) -> None:
-    """With its bias correction. It rounds neither the input of an activation function nor the outputs."""
-    os.environ["NNCF_CI"] = "1"  # or it sends telemetry
+    """With its bias correction. Uninstall openvino-telemetry first, or it reports its use."""
     import nncf
     import onnx
 

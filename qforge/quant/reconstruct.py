@@ -128,7 +128,7 @@ class Reconstruction:
                         boundary = self._fit_block(block, boundary)
                 advance(len(self._quantized_layers(block)))
         for name, kept in self._kept.items():
-            events.note(f"{name} improved {sum(kept)} of the {counted(len(kept), 'block')} that it tried.")
+            events.note(f"{name} improved {sum(kept)} of {counted(len(kept), 'block')}. See details.log.")
 
     def _run_fitted_block(self, block: Block, before: Boundary) -> Boundary:
         """Runs a block that a checkpoint restored, exactly as `_fit_block` would, to get the same bits."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import onnx_ir as ir
 import torch
@@ -13,6 +14,7 @@ from qforge.core.graph import channel_axis, name_of
 from qforge.core.plan import QuantPlan
 from qforge.engine.device import tf32
 from qforge.engine.fast_path import accelerated, borrowed_randomness
+from qforge.engine.network import Hooks, in_conv_order
 from qforge.quant.block_method import BlockMethod, BlockProblem
 from qforge.quant.block_runner import load
 from qforge.quant.budget import MemoryBudget
@@ -24,6 +26,7 @@ from qforge.quant.learning.training import Batch, BlockModel, Training
 _CURVE_POINTS = 20  # how often a block's training reports its loss; each report waits for the device
 _LARGEST_LOG_GAIN = 20
 _PROBES = 6
+_LEAST_SHARE = 0.1  # of the error. Training removes only a small part of what the rounding adds.
 
 
 class Learning(BlockMethod):
@@ -33,6 +36,8 @@ class Learning(BlockMethod):
         self.name = rounding.name
 
     def fit(self, problem: BlockProblem) -> QuantPlan | None:
+        if not self._rounding.learns_grids and _rounding_hardly_matters(problem):
+            return None
         network, batch_size = (
             problem.runner.network,
             min(self.settings.finetune_batch_size, problem.training),
@@ -147,6 +152,35 @@ class Learning(BlockMethod):
             roundings[node] = self._rounding(self.settings, layer)
             layer.trained = roundings[node].start(layer.steps_towards(ideal, leaning))
         return roundings
+
+
+@torch.no_grad()
+def _rounding_hardly_matters(problem: BlockProblem) -> bool:
+    """Whether the weights' rounding makes so little of the held-out error that no better one would show."""
+    runner, block = problem.runner, problem.block
+    if problem.training == runner.samples:
+        return False
+    rounded = {node: runner.fake_quantized.weights(node) for node in problem.ideals}
+    ideal = {node: (in_conv_order(problem.ideals[node]), pair[1]) for node, pair in rounded.items() if pair}
+    noise = 0.0
+    for rows in runner.batches(block, problem.training):
+        inputs = load(problem.before.quantized, block.inputs, rows)
+        both = (
+            runner.network.run(block.nodes, inputs, problem.loss.outputs, _Weights(w))
+            for w in (rounded, ideal)
+        )
+        noise += problem.loss(*both).item() * (rows.stop - rows.start)
+    return noise < _LEAST_SHARE * problem.error(runner.plan, held_out=True)
+
+
+class _Weights(Hooks):
+    """The float model with other weights."""
+
+    def __init__(self, layers: Mapping[ir.Node, tuple[Tensor, Tensor] | None]) -> None:
+        self._layers = layers
+
+    def weights(self, node: ir.Node) -> tuple[Tensor, Tensor] | None:
+        return self._layers.get(node)
 
 
 @torch.no_grad()

@@ -205,10 +205,21 @@ def test_a_block_that_is_losing_on_held_out_samples_stops_halfway(holdout, steps
 def test_a_block_that_ends_before_a_flat_activation_keeps_its_range():
     """Clipping the far negative inputs of the Sigmoid is no error, so there is nothing to win back."""
     model = parse(
-        "g (float[8,6] x) => (float[8,6] y, float[8,6] z) { h = MatMul(x, w)  a = MatMul(x, v)  y = Sigmoid(h)  z = Abs(a) }",
+        "g (float[8,6] x) => (float[8,6] y, float[8,6] z)"
+        " { h = MatMul(x, w)  a = MatMul(x, v)  y = Sigmoid(h)  z = Abs(a) }",
         w=20 * np.eye(6), v=(6, 6),
     )  # fmt: skip
     samples = random_samples(model, 32)
     settings = {"finetune_block_size": 1, "finetune": {"holdout": 0, "step_rate": 20}}
     before, after = (learned("BRECQ", model, samples, count, **settings) for count in (0, 60))
     assert after.tensor_grid("h").scale < 1.3 * before.tensor_grid("h").scale
+
+
+@pytest.mark.parametrize(("weight_bits", "trains"), [(3, True), (12, False)])
+def test_adaround_skips_a_block_whose_error_is_not_the_weights(weight_bits, trains, monkeypatch):
+    iterations = []
+    monkeypatch.setattr(Training, "load", lambda self, number: iterations.append(number))
+    model = residual()
+    settings = {"weight_bits": weight_bits, "activation_bits": 6, "finetune_epochs": 2}
+    calibrated(model, random_samples(model, 16), enable_adaround=True, **settings)
+    assert bool(iterations) == trains
