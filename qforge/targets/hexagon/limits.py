@@ -56,6 +56,11 @@ def _resizes_images(node: ir.Node) -> bool:
     return _rank(node) >= least_rank and all(axis.index >= 2 for axis in resized_axes(node))
 
 
+def _plain_indices(node: ir.Node) -> bool:
+    indices = constant_of(node.inputs[1])
+    return not attribute(node, "axis") or (indices is not None and indices.size == 1)
+
+
 def _known_padding(node: ir.Node) -> bool:
     mode = attribute(node, "mode", "constant")
     return mode == "constant" or (mode != "wrap" and _rank(node) <= 4)
@@ -98,8 +103,8 @@ LIMITS = (
           lambda node: not is_float(node.inputs[0]) and not attribute(node, "fmod"), ("Mod",)),
     Limit("short-table", "the data may not be 64-bit integers",
           lambda node: node.outputs[0].dtype != ir.DataType.INT64, ("Gather", "Transpose")),
-    Limit("flat-indices", "beyond the first axis, the indices may have only one axis",
-          lambda node: not attribute(node, "axis") or len(shape_of(node.inputs[1])) <= 1, ("Gather",)),
+    Limit("plain-indices", "beyond the first axis, the index must be one constant number", _plain_indices,
+          ("Gather",)),
     Limit("two-operands", "there must be two inputs", lambda node: len(node.inputs) == 2, ("Max", "Min")),
     Limit("constant-settings", "all inputs but the first must be constants", _constant_settings,
           ("Clip", "CumSum", "Pad", "Resize", "Slice", *sorted(NORMS))),

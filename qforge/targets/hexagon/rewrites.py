@@ -82,6 +82,20 @@ def _in_32_bits(node: ir.Node, edit: Editor) -> ir.Value | None:
     return edit.op("Cast", edit.like(short, *node.inputs[1:]), to=ir.DataType.INT64)
 
 
+def _gather_of_rows(node: ir.Node, edit: Editor) -> ir.Value | None:
+    """Moves the axis to the front and back again."""
+    shape, axis, indices = shape_of(operand(node)), attribute(node, "axis", 0), operand(node, 1)
+    if not axis:
+        return None
+    before, after, count = math.prod(shape[:axis]), math.prod(shape[axis:][1:]), math.prod(shape_of(indices))
+    turned = edit.transpose(edit.reshape(operand(node), [before, shape[axis], after]), [1, 0, 2])
+    rows = edit.like(
+        edit.reshape(turned, [shape[axis], before * after]), edit.reshape(indices, [count]), axis=0
+    )
+    back = edit.transpose(edit.reshape(rows, [count, before, after]), [1, 0, 2])
+    return edit.reshape(back, shape_of(node.outputs[0]))
+
+
 def _equal_booleans(node: ir.Node, edit: Editor) -> ir.Value | None:
     return edit.op("Not", edit.op("Xor", *node.inputs)) if operand(node).dtype == ir.DataType.BOOL else None
 
@@ -157,7 +171,7 @@ REWRITES: dict[str, Rewrite] = {
     "AveragePool": _average_pool,
     "ConvTranspose": _ungrouped,
     "Equal": _equal_booleans,
-    "Gather": _in_32_bits,
+    "Gather": lambda node, edit: _in_32_bits(node, edit) or _gather_of_rows(node, edit),
     "InstanceNormalization": _on_fewer_axes,
     "Max": _in_pairs,
     "Min": _in_pairs,

@@ -164,6 +164,8 @@ REWRITTEN = [
     case("c = Cast <to = 9> (i) e = Equal(c, m) y = Where(e, x, k)", f"{IMAGE}, {IDS}",
          m=np.eye(6) > 0, k=0.0),
     case("t = Tanh(x) g = Gather <axis = 3> (t, i) y = Tanh(g)", f"{IMAGE}, {IDS}"),
+    case("t = Tanh(x) g = Gather <axis = -1> (t, i) y = Tanh(g)", i=[[5, 0], [-1, 2]]),
+    case("t = Tanh(x) g = Gather <axis = 1> (t, i) y = Tanh(g)", f"{TOKENS}, int64 i"),
     case("g = Gelu(x) n = LayerNormalization(g, s, b) y = CumSum(n, a)", VIDEO, s=(4,), b=(4,), a=2),
     case("n = InstanceNormalization(x, s, b) y = LogSoftmax <axis = -2> (n)", VIDEO, s=(4,), b=(4,)),
     case('y = Pad <mode = "reflect"> (x, p)', VIDEO, p=[0, 0, 1, 1, 1, 0, 0, 1, 1, 1]),
