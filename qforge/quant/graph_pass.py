@@ -210,5 +210,6 @@ def _same(expected: Tensor, actual: Tensor | None) -> bool:
         return False
     if not expected.is_floating_point():
         return True
-    finite = expected.isfinite()
-    return bool((actual - expected)[finite].norm() <= _TOLERANCE * expected[finite].norm())
+    infinite = ~expected.isfinite()  # indexing by a mask would take ten times the tensor's memory
+    error = (actual - expected).masked_fill_(infinite, 0).norm()
+    return bool(error <= _TOLERANCE * expected.masked_fill(infinite, 0).norm())
