@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from qforge.core.editing import operand
 from qforge.core.graph import channel_axis, has_weights, shape_of
 from qforge.methods.channel_statistics import Channels, measure_channels
 from qforge.methods.equalizers import only_raising
@@ -132,6 +133,7 @@ def _requantized(problem: GraphProblem) -> Iterator[Region]:
             node
             for node in value.consumers()
             if has_weights(node) and channel_axis(node) == -1 and node not in tied
+            if len(operand(node, 1).consumers()) == 1  # a shared weight is to be stored once
             if problem.input_bits(node) < problem.tensor_bits(value) <= 16
         ]
         if readers and value not in covered:

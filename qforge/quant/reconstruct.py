@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qforge.config.schema import QuantConfig
 from qforge.core import events
-from qforge.core.graph import Samples, input_specs, name_of
+from qforge.core.graph import Samples, attribute, input_specs, name_of
 from qforge.core.messages import counted
 from qforge.engine.cache import Storage
 from qforge.engine.identity import NetworkIdentity
@@ -53,6 +53,14 @@ def _block_methods(settings: QuantConfig) -> list[BlockMethod]:
     return methods
 
 
+def _sharing_weights(annotation: Annotation) -> list[list[ir.Node]]:
+    """The sets of layers that read one weight, as an RNN's time steps do. Equal codes are stored once."""
+    readers = defaultdict(list)
+    for node, dtype in annotation.weight_types.items():
+        readers[node.inputs[1], node.op_type, attribute(node, "group", 1), dtype].append(node)
+    return [layers for layers in readers.values() if len(layers) > 1]
+
+
 class Reconstruction:
     def __init__(
         self,
@@ -72,6 +80,8 @@ class Reconstruction:
         self._block_methods = _block_methods(settings) if learns(settings) else []
         self._loss = (chosen_methods(settings, Loss) or [Loss])[-1]
         self._unclipped = unclipped_groups(network.model.graph, annotation)
+        self._shared = _sharing_weights(annotation)
+        self._alone = annotation.weight_types.keys() - {node for layers in self._shared for node in layers}
 
     def run(self, samples: Samples, work_folder: Path) -> None:
         """Improves the plan in place. With no method to run it touches neither the samples nor the disk."""
@@ -79,7 +89,7 @@ class Reconstruction:
         blocks = find_blocks(network.nodes, network.outputs, settings.finetune_block_size)
         while blocks and not self._quantized_layers(blocks[-1]):
             blocks.pop()
-        if not (blocks and (self._layer_methods or self._block_methods)):
+        if not ((blocks or self._shared) and (self._layer_methods or self._block_methods)):
             return
         budget = MemoryBudget(network, settings)
         storage = Storage(network.device, budget.for_caches, work_folder)
@@ -90,6 +100,8 @@ class Reconstruction:
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
         self._training = (len(samples) - held_out * bool(self._block_methods)) * views.views
         self._fitter = LayerFitter(self._runner, self._layer_methods, settings, self._seed, self._training)
+        for layers in self._shared if self._layer_methods else ():
+            network.retrying(partial(self._fitter.fit_shared, layers, views))
 
         # Only block methods need a block's inputs kept, so without them each layer can be a block of its own.
         if not self._block_methods:
@@ -118,7 +130,7 @@ class Reconstruction:
             self._importance = network.retrying(lambda: channel_importance(probe, outputs))
 
         boundary = network.retrying(lambda: self._runner.start(samples))
-        with events.progress("Fitting layers", len(self._annotation.weight_types)) as advance:
+        with events.progress("Fitting layers", len(self._alone)) as advance:
             for number, block in enumerate(blocks):
                 if number < checkpoint.finished:
                     checkpoint.restore(number)
@@ -176,7 +188,7 @@ class Reconstruction:
         )
 
     def _quantized_layers(self, block: Block) -> list[ir.Node]:
-        return [node for node in block.layers if node in self._annotation.weight_types]
+        return [node for node in block.layers if node in self._alone]
 
     def _free_groups(self, block: Block) -> set[str]:
         """The groups whose grids this block may change: those for which it computes every value."""

@@ -137,3 +137,34 @@ def test_before_a_global_mean_few_samples_are_not_learned_by_heart():
     informed.groups, informed.tensors, informed.edges = {}, {}, {}
     plain.groups, plain.tensors, plain.edges = {}, {}, {}
     assert sqnr_db(pooled, informed, others) > sqnr_db(pooled, plain, others) + 1
+
+
+@pytest.mark.parametrize("learning", [{}, {"enable_adaround": True, "finetune_epochs": 1}])
+def test_an_rnns_time_steps_get_the_same_codes_which_beat_nearest_rounding(learning):
+    model = parse(
+        "g (float[8,1,4] x) => (float[8,1,1,24] y) { y = RNN <hidden_size = 24> (x, w, r) }",
+        w=(1, 24, 4),
+        r=np.random.default_rng(0).normal(size=(1, 24, 24)) / 7,
+    )
+    samples = random_samples(model, 48)
+    plan = solved(model, samples[:32], weight_bits=3, **learning)
+    steps = [name for name, layer in plan.weights.items() if layer.codes.shape == (24, 24)]
+    assert len(steps) == 7 and len({plan.weights[name].dequantize().tobytes() for name in steps}) == 1
+    nearest = calibrated(model, samples[:32], weight_bits=3)
+    nearest.weights |= {name: layer for name, layer in plan.weights.items() if name not in steps}
+    assert sqnr_db(model, plan, samples[32:]) > sqnr_db(model, nearest, samples[32:]) + 1
+
+
+def test_a_convolution_that_is_shared_by_two_sizes_keeps_each_ones_bias():
+    model = parse(
+        "g (float[1,8,8,8] x) => (float[1,8,4,4] y) { h = Conv(x, w, a)  r = Relu(h)  y = Conv(r, w, b) }",
+        w=(8, 8, 3, 3),
+        a=np.full(8, 1.0),
+        b=np.full(8, -3.0),
+    )
+    samples = random_samples(model, 24)
+    plan, nearest = (how(model, samples[:16], weight_bits=4) for how in (solved, calibrated))
+    first, second = plan.weights.values()
+    assert np.array_equal(first.codes, second.codes)
+    np.testing.assert_allclose(first.bias - second.bias, 4, atol=0.01)
+    assert sqnr_db(model, plan, samples[16:]) > sqnr_db(model, nearest, samples[16:])

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from qforge.config.methods import SolverSettings
 from qforge.config.schema import QuantConfig
 from qforge.core.errors import UserError
-from qforge.core.graph import name_of, npu_outputs, shape_of
+from qforge.core.graph import Samples, name_of, npu_outputs, shape_of
 from qforge.core.op_traits import ACTIVATIONS, GLOBAL_MEANS
 from qforge.core.operands import sole_reader
 from qforge.core.walking import reachable
@@ -55,9 +57,47 @@ class LayerFitter:
             accumulator = Accumulator(matrix, weight, bias, self._shifted(node, matrix, columns))
             after, statistics = self._gather(block, before, matrix, columns, accumulator)
             del accumulator
-        _require_finite(block.name, statistics)
+        rounding = self._solve([node], matrix, weight, bias, statistics)
+        return after, matrix.to_weight(rounding.ideal)
 
-        least = least_scale(node, layer, plan, self._settings)
+    @torch.no_grad()
+    def fit_shared(self, layers: list[ir.Node], samples: Samples) -> None:
+        """Fits the one weight that these layers read, to all their inputs in the float model."""
+        network, bits = self._runner.network, self._runner.plan.weights[name_of(layers[0])].dtype.bits
+        matrices = [_effort(node, bits, self._settings.solver)[0] for node in layers]
+        matrix, columns = _effort(layers[0], bits, self._settings.solver)
+        weight, bias = network.layer_parameters(layers[0])
+        weight, no_bias = matrix.from_weight(weight), torch.zeros_like(bias)
+        accumulator, first = Accumulator(matrix, weight, no_bias), 0
+        with seeded(self._seed, name_of(layers[0])):
+            drawn = [
+                draw_positions(each.positions * self._training, math.ceil(columns / len(layers)))
+                for each in matrices
+            ]
+        sources = [name_of(node.inputs[0]) for node in layers]
+        for batch in network.batches(islice(samples, self._training)):
+            tensors = network.forward(batch, keep=sources)
+            for number, (source, each) in enumerate(zip(sources, matrices, strict=True)):
+                x, here = tensors[source], drawn[number] - first * each.positions
+                means = each.mean_patches(x)
+                accumulator.add_means(means, matrix.by_group(means @ weight.mT))
+                if len(here := here[(here >= 0) & (here < len(x) * each.positions)]):
+                    patches = each.patches_at(x, here)
+                    accumulator.add(patches, matrix.by_group(patches @ weight.mT), number % 2)
+            first += len(x)
+        self._solve(layers, matrix, weight, no_bias, accumulator.finish(pooled_weight=0))
+
+    def _solve(
+        self, layers: list[ir.Node], matrix: LayerMatrix, weight: Tensor, bias: Tensor, statistics: Statistics
+    ) -> Rounding:
+        """Gives all the layers the same codes. What the methods add to `bias` is added to each one's own."""
+        node, plan, network = layers[0], self._runner.plan, self._runner.network
+        layer = plan.weights[name_of(node)]
+        _require_finite(name_of(node), statistics)
+
+        least = np.max(
+            [least_scale(each, plan.weights[name_of(each)], plan, self._settings) for each in layers], 0
+        )
         codes, scale, zero_point, least_scales = (
             torch.tensor(array, dtype=torch.float32, device=network.device)
             for array in (layer.codes, layer.scale, layer.zero_point, least)
@@ -69,7 +109,7 @@ class LayerFitter:
             return scales.new_tensor(snap_scale(node, scales.cpu().numpy(), plan))
 
         problem = LayerProblem(
-            block.name,
+            name_of(node),
             layer.dtype,
             matrix,
             weight,
@@ -91,10 +131,13 @@ class LayerFitter:
             codes=codes.cpu().numpy().astype(layer.dtype.storage, order="C"),
             scale=rounding.scale.cpu().numpy(),
             zero_point=rounding.zero_point.cpu().numpy().astype(layer.dtype.storage),
-            bias=rounding.bias.cpu().numpy(),
         )
-        plan.weights[block.name] = settle_bias(node, layer, plan, self._settings)
-        return after, matrix.to_weight(rounding.ideal)
+        for each in layers:
+            own = rounding.bias + (network.layer_parameters(each)[1] - bias)
+            plan.weights[name_of(each)] = settle_bias(
+                each, replace(layer, bias=own.cpu().numpy()), plan, self._settings
+            )
+        return rounding
 
     def _shifted(self, node: ir.Node, matrix: LayerMatrix, columns: int) -> ShiftedProducts | None:
         """None if sampling `columns` patches is less work than `ShiftedProducts` on all of them."""

@@ -85,7 +85,7 @@ class Translation:
         return required(layer, 1), None if input_at(layer, 2) is None else required(layer, 2)
 
     def kernel(self, values: np.ndarray, layer: ir.Node | None) -> Tensor:
-        """Stores a weight once. An unrolled recurrence's time steps share it if they were rounded alike."""
+        """Stores a weight once, however many time steps of an unrolled recurrence read it."""
         key = (values.shape, values.tobytes(), layer is None)
         if key not in self._stored:
             tensor = self._stored[key] = self.emit.constant(values, "weight")
