@@ -222,6 +222,13 @@ def _labels_for(task: Task | None, samples: Samples) -> list[int]:
             "eval.dataset has class labels, but the model gives no class for each file, so they are not used."
         )
         return []
+    if 0 < samples.class_folders < task.classes:
+        events.warn(
+            f"No accuracy is measured: eval.dataset has folders for {samples.class_folders} of the model's "
+            f"{task.classes} classes, so their order does not tell which. Set eval.class_names, or name each "
+            "folder by its class's number."
+        )
+        return []
     if max(samples.labels) >= task.classes:
         raise UserError(
             f"eval.dataset has the label {max(samples.labels)}, but {task.reads[0]!r} has "

@@ -45,11 +45,12 @@ def open_evaluation(config: DataSettings, inputs: Sequence[TensorSpec]) -> Sampl
             config, "detection", lambda: find_annotations(archive, photos, config.eval.class_names)
         )
     listed = [place for place, name in enumerate(photos) if annotations and name in annotations.by_member]
-    places, labels = _chosen(config, names, listed), None
+    places, labels, folders = _chosen(config, names, listed), None, 0
     if not annotations:
         labelled = _needed_by(config, "classification", lambda: _labelled(config, archive, names))
-        places, labels = labelled or (places, None)
+        places, labels, folders = labelled or (places, None, 0)
     samples = SampleSet([source.at(places) for source in sources], fed, streaming=streaming, labels=labels)
+    samples.class_folders = folders
     refuse_unused_bits(samples)
     if annotations and (geometries := samples.geometries()):
         members = [photos[place] for place in places]
@@ -68,13 +69,15 @@ def _needed_by(config: DataSettings, task: str, read: Callable[[], T]) -> T | No
         return None
 
 
-def _labelled(config: DataSettings, archive: Archive, names: list[str]) -> tuple[list[int], list[int]] | None:
+def _labelled(
+    config: DataSettings, archive: Archive, names: list[str]
+) -> tuple[list[int], list[int], int] | None:
     labels = find_labels(archive, names, config.eval.class_names)
     if labels is None:
         return None
     listed = [place for place, name in enumerate(names) if labels.selects and name in labels.by_member]
     places = _chosen(config, names, listed)
-    return places, labels.of([names[place] for place in places])
+    return places, labels.of([names[place] for place in places]), labels.folders
 
 
 def _chosen(config: DataSettings, names: list[str], listed: list[int]) -> list[int]:

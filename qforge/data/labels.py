@@ -33,6 +33,8 @@ class Labels:
     origin: str = ""
     selects: bool = False
     """Whether the file also says which members to use, as val.txt does."""
+    folders: int = 0
+    """How many class folders there are, if the labels are only their positions."""
 
     def of(self, members: Sequence[str]) -> list[int]:
         for name in members:
@@ -95,6 +97,7 @@ def _from_folders(archive: Archive, members: Sequence[str], class_names: Sequenc
             loose = members[folders.index("")]
             events.warn(f"No accuracy is measured: {archive.describe(loose)} is outside the class folders.")
         return None
+    counted = 0
     if all(tuple(words(name)) in known for name in classes):
         label_of = {name: known[tuple(words(name))] for name in classes}
     elif all(re.fullmatch("[0-9]{1,7}", name) for name in classes):
@@ -106,9 +109,11 @@ def _from_folders(archive: Archive, members: Sequence[str], class_names: Sequenc
         events.warn(f"No accuracy is measured: the names of the folders in {archive.path} are not UTF-8.")
         return None
     else:
-        label_of = {name: index for index, name in enumerate(classes)}
+        label_of, counted = {name: index for index, name in enumerate(classes)}, len(classes)
         events.note(f"Labels from class folders: {classes[0]} is 0, {classes[-1]} is {len(classes) - 1}.")
-    return Labels({name: label_of[folder] for name, folder in zip(members, folders, strict=True)})
+    return Labels(
+        {name: label_of[folder] for name, folder in zip(members, folders, strict=True)}, folders=counted
+    )
 
 
 def _is_no_class(folder: str) -> bool:

@@ -99,6 +99,8 @@ class SampleSet:
     ) -> None:
         self.names = list(sources[0].members)
         self.labels = labels
+        self.class_folders = 0
+        """As `Labels.folders`."""
         self.truth: GroundTruth | None = None
         """The labelled objects in each member, if it is a photo of a detection dataset."""
         self.sources = sources

@@ -5,11 +5,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from qforge.analysis.judge import Judge, Purpose
 from qforge.analysis.unfit_data import refuse_unfit_data
 from qforge.config import load_config
 from qforge.core.errors import UserError
 from qforge.core.graph import input_specs
-from qforge.data import open_calibration
+from qforge.core.plan import QuantPlan
+from qforge.data import open_calibration, open_evaluation
 from qforge.engine.custom_ops import load_model
 from qforge.engine.device import open_device
 from qforge.engine.network import Network
@@ -90,3 +92,14 @@ def test_the_first_layer_tells_whether_raw_pixels_are_right(tmp_path, heard, bod
     else:
         check(f"input={tmp_path}/m.onnx", f"calibration.dataset={path}")
         assert not heard.warnings
+
+
+@pytest.mark.parametrize(("folders", "is_measured"), [("abcdefghij", True), ("bcd", False), ("123", True)])
+def test_folders_for_only_some_classes_give_no_accuracy(tmp_path, heard, folders, is_measured):
+    data = pack(tmp_path / "d", {f"{name}/0.png": encoded(noise(28, 28)) for name in folders})
+    config = load_config([*DIGITS, f"eval.dataset={data}", "calibration.std=[255]"])
+    network = Network(load_model(Path(config.input), ModelSettings.of(config)), open_device("cpu"))
+    samples = open_evaluation(config, input_specs(network.model))
+    judge = Judge(Purpose.of(network, list(samples), {}, "classification"), samples)
+    assert ("top1" in judge.verdict(network, QuantPlan()).as_metrics()) == is_measured
+    assert any("folders for 3 of the model's 10" in warning for warning in heard.warnings) != is_measured
