@@ -241,7 +241,7 @@ def split_chain(chain: Chain, additions: Additions, edit: Editor) -> None:
             twins[node.outputs[0]] = additions.after(
                 node, f"part{number}", node.op_type, *inputs, part_of=node
             )
-        copies.append([node for value in twins.values() if (node := value.producer())])
+        copies.append([twin for value in twins.values() if (twin := value.producer())])
     for copy, channels in zip(copies, chain.parts, strict=True):
         for node in copy:
             keep(node, channels)

@@ -61,7 +61,8 @@ class Probe:
         weighed = weights.task.weighs if weights.task else ()
         self._weighed = list(weighed) if all(name in computed for name in weighed) else []
         others = [p.tensor for p in weights.parts if p.tensor in computed and p.output not in self._weighed]
-        self._by_variance = self.against_variance(others if others or self._weighed else network.outputs)
+        judged = others if others or self._weighed else network.outputs
+        self._by_variance = network.retrying(lambda: self.against_variance(judged))
         self.outputs = [*self._weighed, *self._by_variance]
         on_host = network.device.type == "cpu"  # a GPU's batch is halved if it does not fit
         self._fitting = (
@@ -73,7 +74,7 @@ class Probe:
         """For each tensor that is not constant: 1 / the norm of one sample, after subtracting the mean."""
         similarities = {name: Similarity() for name in names}
         few = list(_spread(self.samples, _SPREAD_SAMPLES)) if names else []
-        for batch in self.network.batches(few):
+        for batch in self._given.batches(few):
             for name, y in self.network.forward(batch, keep=similarities).items():
                 if y.is_floating_point():
                     similarities[name].add(values := y.cpu().numpy(), values)

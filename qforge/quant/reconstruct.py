@@ -80,16 +80,16 @@ class Reconstruction:
         self._block_methods = _block_methods(settings) if learns(settings) else []
         self._loss = (chosen_methods(settings, Loss) or [Loss])[-1]
         self._unclipped = unclipped_groups(network.model.graph, annotation)
-        self._shared = _sharing_weights(annotation)
-        self._alone = annotation.weight_types.keys() - {node for layers in self._shared for node in layers}
 
     def run(self, samples: Samples, work_folder: Path) -> None:
         """Improves the plan in place. With no method to run it touches neither the samples nor the disk."""
         network, settings = self._network, self._settings
+        shared = _sharing_weights(self._annotation)
+        self._alone = self._annotation.weight_types.keys() - {node for layers in shared for node in layers}
         blocks = find_blocks(network.nodes, network.outputs, settings.finetune_block_size)
         while blocks and not self._quantized_layers(blocks[-1]):
             blocks.pop()
-        if not ((blocks or self._shared) and (self._layer_methods or self._block_methods)):
+        if not ((blocks or shared) and (self._layer_methods or self._block_methods)):
             return
         budget = MemoryBudget(network, settings)
         storage = Storage(network.device, budget.for_caches, work_folder)
@@ -100,7 +100,7 @@ class Reconstruction:
         held_out = min(math.ceil(len(samples) * settings.finetune.holdout), len(samples) - 1)
         self._training = (len(samples) - held_out * bool(self._block_methods)) * views.views
         self._fitter = LayerFitter(self._runner, self._layer_methods, settings, self._seed, self._training)
-        for layers in self._shared if self._layer_methods else ():
+        for layers in shared if self._layer_methods else ():
             network.retrying(partial(self._fitter.fit_shared, layers, views))
 
         # Only block methods need a block's inputs kept, so without them each layer can be a block of its own.

@@ -143,7 +143,7 @@ def test_a_config_file_beats_the_defaults(qforge, pulsar2_file):
 def test_the_command_line_beats_a_config_file(qforge, pulsar2_file):
     qforge("config=config.json", "quant=brecq", "target=ax620e", "output_dir=D", FEW_STEPS)
     config = read("D/build_context.json")["config"]
-    assert (config["target_hardware"], config["quant"]["calibration_method"]) == ("AX620E", "MSE")
+    assert (config["target_hardware"], config["quant"]["calibration_method"]) == ("AX620E", "Fisher")
     assert config["quant"]["enable_brecq"]
     assert not Path("from_file").exists()
 

@@ -62,7 +62,7 @@ def test_training_first_moves_the_caches_and_then_halves_its_batch(monkeypatch, 
 def test_learning_fits_wherever_one_sample_does(monkeypatch, heard):
     fits_only(monkeypatch, 1)
     plan_for(settings_for("brecq", holdout=0.25))
-    assert " dB " in heard.notes[-1]
+    assert " dB " in heard.notes[-2]
 
 
 def test_a_solver_that_does_not_fit_beside_the_caches_moves_them(monkeypatch):

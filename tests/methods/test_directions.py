@@ -88,7 +88,7 @@ def test_scarcity_slowdown_keeps_more_codes_where_they_were():
 @pytest.mark.parametrize(("size", "blocks"), [(1, ["stem", "first", "second", "head"]), (4, ["stem"])])
 def test_the_block_size_bounds_the_layers_that_learn_together(size, blocks, heard):
     planned(BRECQ | {"finetune_epochs": 1, "finetune_block_size": size})
-    assert [note.split()[1].rstrip(":") for note in heard.notes] == blocks
+    assert [note.split()[1].rstrip(":") for note in heard.notes[:-1]] == blocks
 
 
 def test_a_higher_error_power_clips_less():

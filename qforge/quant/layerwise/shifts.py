@@ -61,8 +61,8 @@ class ShiftedProducts:
                 pairs[tap, tuple(n + s.shift for n, s in zip(tap, box, strict=True))].append(products)
         total = self._sums.new_zeros(*self._kernel, channels, *self._kernel, channels)
         for (tap, other), terms in pairs.items():
-            total[tap][:, *other] = submatrix = sum(terms[1:], terms[0])
-            total[other][:, *tap] = by_rows(submatrix.T)
+            total[tap].movedim(0, -2)[other] = submatrix = sum(terms[1:], terms[0])
+            total[other].movedim(0, -2)[tap] = by_rows(submatrix.T)
         return total.view(math.prod(self._kernel) * channels, -1)
 
 

@@ -86,11 +86,12 @@ def test_the_regularisers_curve_is_the_papers_sum(heard):
     assert heard.scalars["AdaRound/layer/regularizer"] == pytest.approx([0.5 * (0.75 + on_a_code)], rel=1e-4)
 
 
-def test_the_default_schedule_decides_nearly_every_rounding(heard):
+@pytest.mark.parametrize("start", [[], ["quant.init=nearest", "quant.finetune_epochs=200"]])
+def test_the_documented_schedules_decide_nearly_every_rounding(start, heard):
     """Whatever still lies between two codes at the end is rounded blindly."""
     samples, _ = training_and_new_samples()
-    preset = qforge.load_config(["quant=adaround"]).quant
-    settings = replace(preset, init="nearest", weight_bits=4, finetune_block_size=4, finetune_batch_size=2)
+    preset = qforge.load_config(["quant=adaround", *start]).quant
+    settings = replace(preset, weight_bits=4, finetune_block_size=4, finetune_batch_size=2)
     quantize(Network(residual(), CPU), samples, settings, GENERIC)
     undecided = heard.scalars["AdaRound/stem/undecided"]
     assert undecided[-1] < 0.1 < 0.5 < undecided[0]
@@ -134,8 +135,9 @@ def test_a_diverged_block_with_two_inputs_is_restored_and_reported(method, rate,
     samples = random_samples(two_ways(), 16)
     plan = learned(method, two_ways(), samples, finetune_lr=rate, weight_bits=8, finetune={"holdout": 0.25})
     assert contents(plan) == contents(calibrated(two_ways(), samples, activation_bits=6))
-    assert heard.notes
-    assert all(re.match(rf"{method} \w+: (rolled back|stopped halfway), ", note) for note in heard.notes)
+    *by_block, summary = heard.notes
+    assert all(re.match(rf"{method} \w+: (rolled back|stopped halfway), ", note) for note in by_block)
+    assert summary.startswith(f"{method} improved 0 of {len(by_block)} block")
     assert heard.warnings == []
 
 
@@ -158,8 +160,8 @@ def test_without_held_out_samples_a_worse_result_is_kept(heard):
 def test_any_graph_learns_from_few_samples_with_fisher_weights(model, count, heard):
     samples = random_samples(model(), count)
     assert_sound(learned("QDrop", model(), samples, 3, finetune={"fisher": True}, finetune_block_size=2))
-    assert heard.notes
-    assert all("dB on" in note or "stopped halfway" in note for note in heard.notes)
+    assert (by_block := heard.notes[:-1])
+    assert all("dB on" in note or "stopped halfway" in note for note in by_block)
 
 
 @pytest.mark.parametrize("fisher", [False, True])
@@ -177,14 +179,14 @@ def test_nothing_is_learned_at_rate_zero(heard):
     samples, _ = training_and_new_samples()
     plan = learned("BRECQ", residual(), samples, finetune_lr=0)
     assert contents(plan) == contents(calibrated(residual(), samples, **COARSE))
-    assert heard.notes == ["BRECQ stem: nothing to learn."]
+    assert heard.notes == ["BRECQ stem: nothing to learn.", "BRECQ improved 0 of 1 block. See details.log."]
 
 
 def test_the_fullest_rounding_method_runs_and_then_lsq(heard):
     samples, _ = training_and_new_samples()
     learned("LSQ", residual(), samples, 2, enable_adaround=True, enable_brecq=True)
     assert heard.notes[0] == "AdaRound is part of BRECQ, so it does not run by itself."
-    assert [note.split(":")[0] for note in heard.notes[1:]] == ["BRECQ stem", "LSQ stem"]
+    assert [note.split(":")[0] for note in heard.notes[1:3]] == ["BRECQ stem", "LSQ stem"]
 
 
 def test_an_activation_that_qdrop_always_leaves_in_float_teaches_its_grid_nothing():
