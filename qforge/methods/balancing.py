@@ -17,6 +17,7 @@ from qforge.core.graph import channel_axis, has_weights, shape_of
 from qforge.methods.channel_statistics import Channels, measure_channels
 from qforge.methods.equalizers import only_raising
 from qforge.quant.equalize.added_nodes import Additions
+from qforge.quant.equalize.affine_blocks import find_affine_blocks
 from qforge.quant.equalize.regions import Region
 from qforge.quant.graph_pass import GraphPass, GraphProblem
 from qforge.quant.method import register_method
@@ -43,7 +44,8 @@ class Balancing(GraphPass):
 
     def rewrite(self, problem: GraphProblem) -> ir.Model | None:
         requantized = [] if problem.keeps_shapes_free else list(_requantized(problem))
-        regions = [*problem.regions, *requantized]
+        blocks = dict(find_affine_blocks(problem.network.model.graph))
+        regions = [*problem.regions, *requantized, *blocks]
         read = {region: [value for node in region.readers if (value := node.inputs[0])] for region in regions}
         measured = measure_channels(
             problem, {v: region.tensors[v] for region in regions for v in read[region]}
@@ -58,17 +60,21 @@ class Balancing(GraphPass):
                 offsets, divisors = readers.fit(recipe, channels)
                 if recipe.centres:
                     problem.shift(region, offsets)
-                if region in requantized:
+                if not region.writers:  # a Mul divides them
                     # Multiples of 1/255 up to 1 are exact as 8-bit and as 16-bit codes.
                     factors[region] = np.ceil(255 * divisors.min() / divisors) / 255
                     divisors = 1 / factors[region]
                 problem.divide(region, divisors)
+        for region in filter(factors.__contains__, blocks):
+            for node, index in blocks[region]:
+                trailing = [1] * (len(shape_of(node.outputs[0])) - 2)
+                problem.multiply(node, index, factors[region].reshape(-1, *trailing))
         if (model := problem.rescaled()) is None:
             return None
         additions = Additions(model)
-        for region, factor in factors.items():
+        for region in filter(factors.__contains__, requantized):
             additions.feed(
-                [(node, 0) for node in region.readers], "balanced", "Mul", factor.astype(np.float32)
+                [(node, 0) for node in region.readers], "balanced", "Mul", factors[region].astype(np.float32)
             )
         return additions.result()
 

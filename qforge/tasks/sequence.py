@@ -12,6 +12,7 @@ from qforge.tasks.task import Evidence, Limits, Tally, Task
 
 _BLANK_SHARE = 0.3
 _NEGLIGIBLE_CHANCE = 1e-4
+_HOPELESS = 1e-4
 _SYMBOLS_OF_A_LINE = 25
 
 
@@ -25,6 +26,7 @@ class Sequence(Task):
         self._symbols = examples.shape[-1]
         rows = examples.reshape(-1, self._symbols)
         self._decider = Decider.of(rows)
+        self.weighs = [output] if are_probabilities(rows) else ()
         shares = np.bincount(rows.argmax(-1), minlength=self._symbols) / len(rows)
         is_ctc = self._symbols > 10 and max(shares[0], shares[-1]) > _BLANK_SHARE
         self._blank = int(shares.argmax()) if is_ctc else None
@@ -41,6 +43,14 @@ class Sequence(Task):
     def compare(self, exact: Sample, found: Sample) -> Tally:
         both = (each[self.reads[0]].swapaxes(0, self._time_first * 1) for each in (exact, found))
         return sum(map(self._compare_one, *both), Tally())
+
+    def weights(self, exact: Sample) -> Sample:
+        """A Softmax hides the errors of all but the few nearest ties, and the next sample has others.
+
+        So a small probability counts nearly as its logarithm does, down to that of a hopeless rival.
+        """
+        chances = exact[self.reads[0]]
+        return {self.reads[0]: (chances + _HOPELESS) ** -0.75 * (self._symbols / chances.size) ** 0.5}
 
     def loss(self, tally: Tally) -> float:
         return expected_loss(tally)

@@ -112,6 +112,33 @@ def test_relu6_is_never_swapped_for_relu(switches):
     assert_same_outputs(model, equalized(model, **switches))
 
 
+AFFINE = (
+    "h = HardSwish(a)  [factor] m = Mul(k, h)  s = Add(m, k)  p = GlobalAveragePool(s)  c = Conv(p, u)  {}"
+)
+
+
+@pytest.mark.parametrize(
+    ("rest", "balanced"),
+    [
+        ("g = Sigmoid(c)  e = Mul(s, g)  y = Conv(e, v)", True),
+        ("e = Mul(s, p)  d = Conv(e, v)  y = Add(d, c)", False),
+        ("e = Sigmoid(s)  d = Conv(e, v)  y = Add(d, c)", False),
+    ],
+)
+def test_a_factor_after_an_activation_becomes_one_for_each_channel(rest, balanced):
+    v = np.random.default_rng(1).normal(size=(4, 4, 1, 1)) / GAINS[:, None, None]
+    model = after_an_uneven_layer(AFFINE.format(rest), k=[0.7], v=v)
+    result = equalized(model, enable_balancing=True)
+    assert result.graph.node("factor").inputs[0].const_value.size == (4 if balanced else 1)
+    assert len(result.graph) == len(model.graph)
+    assert_same_outputs(model, result)
+
+
+def test_a_tensor_that_gains_little_is_not_balanced():
+    model = after_an_uneven_layer(PASSES["relu"][0], w=np.eye(4)[..., None, None], b=np.zeros(4))
+    assert equalized(model, enable_balancing=True) is model
+
+
 def test_a_region_crosses_an_unsqueeze():
     model = parse(
         "g (float[1,4,8] x) => (float[1,4,1,8] y) { c = Conv(x, u)  s = Unsqueeze(c, axes)  y = Conv(s, v) }",

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from qforge.tasks.sequence import Sequence
 from tests.tasks import test_detection, test_heads
 from tests.tasks.evidence import task_for
 
@@ -47,3 +48,18 @@ def test_tables(name):
 def test_heads_before_their_decoding(name):
     outputs, _ = test_heads.CASES[name](3)
     check(task_for(outputs, inputs=test_heads.IMAGE), outputs)
+
+
+def test_a_sequences_rival_symbols_count_more_than_their_probabilities():
+    logits = np.random.default_rng(0).normal(size=(1, 40, 30)).astype(np.float32) * 4
+    chances = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+    assert not Sequence("y", logits, time_first=False).weighs
+    task = Sequence("y", chances, time_first=False)
+    assert task.weighs == ["y"]
+    # A change in a logit moves its probability in proportion to that probability.
+    effects = task.weights({"y": chances})["y"] * chances
+    winner, rival = (
+        effects[(chances > low) & (chances < high)].mean() for low, high in ((0.5, 1), (0.01, 0.1))
+    )
+    assert 0.3 < rival / winner < 1
+    assert effects[chances < 1e-7].max() < 1e-3 * winner

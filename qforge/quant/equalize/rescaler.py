@@ -85,6 +85,10 @@ class Rescaler:
         """The node's own copy of a constant input, to be changed in place."""
         return self._constant(node, index, to_write=True)
 
+    def multiply(self, node: ir.Node, index: int, factors: np.ndarray) -> None:
+        """Multiplies a constant input by an array, which may give it more elements."""
+        self._changed[node, index] = self._constant(node, index, to_write=False) * factors.astype(np.float32)
+
     def bias(self, node: ir.Node) -> np.ndarray:
         """As `constant`, for the bias of a layer or LayerNormalization. One that has none gets zeros."""
         if not self._has_bias(node):

@@ -137,7 +137,7 @@ def test_a_diverged_block_with_two_inputs_is_restored_and_reported(method, rate,
     assert contents(plan) == contents(calibrated(two_ways(), samples, activation_bits=6))
     *by_block, summary = heard.notes
     assert all(re.match(rf"{method} \w+: (rolled back|stopped halfway), ", note) for note in by_block)
-    assert summary.startswith(f"{method} improved 0 of {len(by_block)} block")
+    assert by_block and summary == f"{method} improved 0 of 1 block. See details.log."
     assert heard.warnings == []
 
 
