@@ -84,7 +84,7 @@ class Trial:
         found = (dict(zip(names, outputs, strict=True)) for outputs in simulated)
         if (self.folder / CPU_PART_FILE).exists():
             found = map(ReferenceSession(self.folder / CPU_PART_FILE).run, found)
-        return _scores(original, test, found) | {"cpu_seconds": _cpu_seconds() - started}
+        return _scores(original, test, found) | {"test": len(test), "cpu_seconds": _cpu_seconds() - started}
 
     def _write_float_job(self, original, fed: BoardInput) -> None:
         is_cut = self.method != "normal-whole" and Path(self.config.input).stem in DETECTORS
@@ -157,7 +157,7 @@ def main() -> None:
     add("--models", nargs="*", choices=SETTINGS, default=list(SETTINGS))
     add("--methods", nargs="*", choices=METHODS, default=METHODS)
     add("--calibration", type=int, help="The number of calibration images, if not each model's own.")
-    add("--test", type=int, default=128, help="The number of images that are scored.")
+    add("--test", type=int, default=500, help="The most images that are scored.")
     add("--set", nargs="*", default=[], metavar="KEY=VALUE", help="More settings for qforge.")
     options = parser.parse_args()
     for name in options.models:
@@ -174,7 +174,7 @@ def main() -> None:
                 *(f"eval.dataset={data}-val.tar", f"eval.size={options.test}", "calibration.spread=false"),
             ]
             config = qforge.load_config(overrides=[*settings, *SETTINGS[name], *options.set])
-            row = {"method": method, "calibration": count, "test": options.test}
+            row = {"method": method, "calibration": count}
             (options.work / f"{name}-{method}.json").write_text(json.dumps(row | Trial(config, method).run()))
     print_table(options.work)
 

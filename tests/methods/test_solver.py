@@ -168,3 +168,16 @@ def test_a_convolution_that_is_shared_by_two_sizes_keeps_each_ones_bias():
     assert np.array_equal(first.codes, second.codes)
     np.testing.assert_allclose(first.bias - second.bias, 4, atol=0.01)
     assert sqnr_db(model, plan, samples[16:]) > sqnr_db(model, nearest, samples[16:])
+
+
+def test_a_clipped_outlier_at_one_token_does_not_ruin_the_weights():
+    rng = np.random.default_rng(0)
+    w = rng.normal(size=(32, 32))
+    model = parse("g (float[1,32,32] x) => (float[1,32,32] y) { h = Abs(x)  [layer] y = MatMul(h, w) }", w=w)
+    samples = random_samples(model, 32)
+    for sample in samples:
+        sample["x"][0, 0, 0] = 60
+    plan = solved(model, samples, weight_bits=8, calibration_method="Percentile", observer={"percentile": 99})
+    assert plan.tensor_grid("h").scale * 255 < 10
+    [layer] = plan.weights.values()
+    assert np.abs(layer.dequantize() - w.T).max() < 0.2 and np.abs(layer.bias).max() < 0.2

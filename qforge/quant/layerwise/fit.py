@@ -31,6 +31,8 @@ _CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # elements of unfolded patc
 _WIDE = 1024  # from this many inputs on, `ShiftedProducts` can be quicker than sampling patches
 _PAIRS_OF_TAPS = 45  # of a 3×3 kernel, whose covariance has a submatrix for each pair
 
+_USUAL_SHARE, _FAR_ABOVE = 0.8, 2
+
 
 class LayerFitter:
     def __init__(
@@ -159,8 +161,11 @@ class LayerFitter:
         halves = draw_positions(matrix.positions * self._training, columns).tensor_split(2)
         chunk = math.ceil(_CHUNK_ELEMENTS[device.type] / (matrix.groups * matrix.inputs))
 
+        def error_of(x: Tensor, y: Tensor) -> Tensor:
+            return y - runner.network.run([node], {source: x}, [output])[output]
+
         def add_every_patch(x: Tensor, y: Tensor, first: int) -> None:
-            error = y - runner.network.run([node], {source: x}, [output])[output]
+            error = error_of(x, y)
             for half, own in enumerate((slice(max(middle - first, 0)), slice(max(middle - first, 0), None))):
                 if len(x[own]):
                     accumulator.add_images(x[own], error[own], half)
@@ -181,6 +186,8 @@ class LayerFitter:
                     exact = before.float[shortcut][rows]
                     signal = is_signal(exact, runner.plan.tensor_grid(shortcut))
                     y = y + torch.where(signal, exact - before.quantized[shortcut][rows], 0.0)
+                if node.op_type == "FullyConnected" and matrix.positions > 1:
+                    y = y - _excess(error_of(x, y))
                 accumulator.add_means(matrix.mean_patches(x[:count]), matrix.mean_outputs(y[:count]))
                 (add_every_patch if accumulator.shifted else add_drawn_patches)(
                     x[:count], y[:count], rows.start
@@ -203,6 +210,17 @@ def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerM
         min(constants.columns, constants.max_columns_per_input * matrix.width),
     )
     return matrix, min(columns, constants.quick_columns) if quick else columns
+
+
+def _excess(error: Tensor) -> Tensor:
+    """The part of each token's error that is far above its sample's usual one, and is not to be undone.
+
+    A transformer keeps huge values at a few tokens, and a range may clip them at no cost. Least squares would
+    give up all the other tokens to restore them.
+    """
+    sizes = error.norm(dim=-1, keepdim=True)
+    usual = sizes.flatten(1).quantile(_USUAL_SHARE, dim=1).view(-1, *[1] * (error.ndim - 1))
+    return error * (1 - _FAR_ABOVE * usual / sizes).clamp(min=0).nan_to_num(0.0)
 
 
 def _feeds_activation(node: ir.Node) -> bool:
