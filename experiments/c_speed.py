@@ -24,7 +24,7 @@ import onnxruntime
 
 from qforge.core.graph import TensorSpec
 from qforge.runtime.program import Program
-from qforge.runtime.program_file import load_program
+from qforge.runtime.program_file import load_executable
 from qforge.runtime.simulator import run_with_processors
 from qforge.targets.generic.c import write_c
 
@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--flags", default="-O3 -march=native")
     arguments = parser.parse_args()
 
-    program = load_program(arguments.build / "compiled.qfx")
+    program = load_executable(arguments.build / "compiled.qfx").groups[0].program
     feeds = {port.outer.name: random_array(port.outer) for port in program.inputs}
     processed = {port.spec.name: port.process(feeds[port.outer.name]) for port in program.inputs}
     with tempfile.TemporaryDirectory() as folder:

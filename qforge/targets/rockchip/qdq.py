@@ -26,6 +26,8 @@ TOOLKIT_SETTINGS: dict[str, object] = {
         *("fuse_matmul_softmax_matmul_to_sdpa", "fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa"),
         # These leave a dense layer in FP16 among 8-bit ones, which crashes it too.
         *("seperate_exmatmul_channel_split", "fuse_exmatmul_add"),
+        # This one cuts a Conv that reads a Concat of a few channels into parts in FP16.
+        "fuse_concat_conv",
         # This one never ends on a layer that reads a reshaped input.
         "swap_reshape_transpose_v2",
     ]

@@ -97,3 +97,13 @@ def test_a_hand_off_is_finished_by_its_own_script(toolkit_python, tmp_path):
     assert sorted(path.name for path in (tmp_path / "rockchip").iterdir()) == [
         *("convert.py", "cpu_part.onnx", "model.onnx", "model.rknn", "rknn.json")
     ]
+
+
+def test_a_layer_that_reads_a_concat_of_a_few_channels_stays_in_8_bits(toolkit_python, tmp_path):
+    text = """g (float[1,12,104,104] x) => (float[] y) {
+        a = Conv(x, u)  r = Relu(a)  b = Conv(x, v)  s = Relu(b)  c = Concat <axis = 1> (r, s)  y = Conv(c, w)
+    }"""
+    model = parse(text, u=(5, 12, 1, 1), v=(11, 12, 1, 1), w=(32, 16, 1, 1))
+    metrics = compiled(model, tmp_path, config_for(python=toolkit_python))
+    assert {layer["dtype"] for layer in metrics["compiled_layers"]} == {"INT8"}
+    assert metrics["simulator"]["outputs"]["y"]["equal"] >= 95
