@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qforge.core.graph import has_weights, on_cpu
+from qforge.core.graph import attribute, has_weights, on_cpu, shape_of
 from qforge.core.op_traits import op_set
 from qforge.core.operands import sole_reader
 
@@ -12,7 +12,7 @@ _FUSED_ACTIVATIONS = op_set("Elu Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu
 def stays_unrounded(value: ir.Value) -> bool:
     """Found with the toolkit's simulator.
 
-    Of two layers that feed one Add, only the first is fused with it.
+    Of two layers that feed one Add, only the first is fused with it. A depthwise layer is never fused.
     """
     reader = sole_reader(value)
     if reader is None or on_cpu(reader) or not _is_private_result(value):
@@ -25,4 +25,7 @@ def stays_unrounded(value: ir.Value) -> bool:
 def _is_private_result(value: ir.Value | None) -> bool:
     if value is None or (layer := value.producer()) is None:
         return False
-    return has_weights(layer) and layer.op_type != "ConvTranspose" and sole_reader(value) is not None
+    if not has_weights(layer) or layer.op_type == "ConvTranspose" or sole_reader(value) is None:
+        return False
+    groups = attribute(layer, "group", 1)
+    return groups == 1 or shape_of(layer.inputs[1])[:2] != (groups, 1)

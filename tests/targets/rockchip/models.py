@@ -48,6 +48,10 @@ def every_form():
     bodies = {
         **{name.lower(): f"$ = {name}(a)" for name in ACTIVATIONS},
         "silu": "$_s = Sigmoid(a) $ = Mul(a, $_s)",
+        "depthwise": "$_c = Conv <group = 8> (x, own) $_s = Sigmoid($_c) $ = Mul($_c, $_s)",
+        "depthwise_skip": "$_c = Conv <group = 8, pads = [1, 1, 1, 1]> (x, own) $ = Add($_c, x)",
+        "multiplied": "$_c = Conv <group = 8> (x, doubled) $ = Tanh($_c)",
+        "grouped": "$_c = Conv <group = 2> (x, halves) $ = Tanh($_c)",
         "skip": "$ = Add(a, x)",
         "two": "$_r = Relu(x) $_c = Conv($_r, w) $_s = Add(a, $_c) $ = Relu($_s)",
         "siblings": "$_c = Conv(x, w) $ = Add(a, $_c)",
@@ -61,7 +65,10 @@ def every_form():
         "dense": "$_f = Flatten(a) $ = Gemm <transB = 1> ($_f, rows)",
     }
     twice = np.array([1, 1, 2, 2.0])
-    return branches(bodies, w=(8, 8, 1, 1), sides=[2, 3], twice=twice, spread=(8, 8, 2, 2), rows=(10, 1152))
+    grouped = {"own": (8, 1, 3, 3), "doubled": (16, 1, 3, 3), "halves": (8, 4, 3, 3)}
+    return branches(
+        bodies, w=(8, 8, 1, 1), sides=[2, 3], twice=twice, spread=(8, 8, 2, 2), rows=(10, 1152), **grouped
+    )
 
 
 def encoder():
