@@ -33,6 +33,12 @@ def multiplies_activations(node: ir.Node) -> bool:
     return node.op_type in PRODUCTS | {"GridSample"} and not has_weights(node)
 
 
+def is_depthwise(layer: ir.Node) -> bool:
+    """Whether it is a convolution that makes each output channel from one input channel of its own."""
+    groups = attribute(layer, "group", 1)
+    return layer.op_type == "Conv" and groups > 1 and shape_of(layer.inputs[1])[:2] == (groups, 1)
+
+
 def sole_reader(value: ir.Value) -> ir.Node | None:
     uses = list(value.uses())
     return uses[0].node if len(uses) == 1 and not value.is_graph_output() else None

@@ -25,7 +25,7 @@ from qforge.core.op_traits import (
     MOVES_DATA,
     POOLS,
 )
-from qforge.core.operands import sole_reader
+from qforge.core.operands import is_depthwise, sole_reader
 from qforge.core.walking import reachable
 from qforge.quant.equalize.added_nodes import Additions
 from qforge.quant.flat_ends import span_that_matters
@@ -200,8 +200,7 @@ def _is_dense(node: ir.Node) -> bool:
 
 
 def _is_depthwise(node: ir.Node) -> bool:
-    groups = attribute(node, "group", 1)
-    return _is_convolution(node) and groups > 1 and shape_of(node.inputs[1])[:2] == (groups, 1)
+    return _is_convolution(node) and is_depthwise(node)
 
 
 def _is_unary(node: ir.Node) -> bool:

@@ -12,7 +12,7 @@ from qforge.tasks.task import Evidence, Limits, Tally, Task
 
 _BLANK_SHARE = 0.3
 _NEGLIGIBLE_CHANCE = 1e-4
-_HOPELESS = 1e-4
+_HOPELESS = 1e-4  # the probability of a rival that rounding will not make the winner
 _SYMBOLS_OF_A_LINE = 25
 
 

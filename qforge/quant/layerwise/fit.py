@@ -30,8 +30,8 @@ from qforge.quant.weights import least_scale, settle_bias, snap_scale
 _CHUNK_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 27}  # elements of unfolded patches held at a time
 _WIDE = 1024  # from this many inputs on, `ShiftedProducts` can be quicker than sampling patches
 _PAIRS_OF_TAPS = 45  # of a 3×3 kernel, whose covariance has a submatrix for each pair
-
-_USUAL_SHARE, _FAR_ABOVE = 0.8, 2
+_USUAL_SHARE = 0.8  # a sample's usual error is the one that this share of its tokens stay below
+_FAR_ABOVE = 2  # a token's error is corrected up to this many times the usual one
 
 
 class LayerFitter:
@@ -80,10 +80,10 @@ class LayerFitter:
         for batch in network.batches(islice(samples, self._training)):
             tensors = network.forward(batch, keep=sources)
             for number, (source, each) in enumerate(zip(sources, matrices, strict=True)):
-                x, here = tensors[source], drawn[number] - first * each.positions
+                x = tensors[source]
                 means = each.mean_patches(x)
                 accumulator.add_means(means, matrix.by_group(means @ weight.mT))
-                if len(here := here[(here >= 0) & (here < len(x) * each.positions)]):
+                if len(here := _in_batch(drawn[number], each, first, len(x))):
                     patches = each.patches_at(x, here)
                     accumulator.add(patches, matrix.by_group(patches @ weight.mT), number % 2)
             first += len(x)
@@ -172,8 +172,7 @@ class LayerFitter:
 
         def add_drawn_patches(x: Tensor, y: Tensor, first: int) -> None:
             for half, own in enumerate(halves):
-                here = own - first * matrix.positions
-                here = here[(here >= 0) & (here < len(x) * matrix.positions)]
+                here = _in_batch(own, matrix, first, len(x))
                 for positions in here.split(chunk) if len(here) else ():
                     accumulator.add(matrix.patches_at(x, positions), matrix.outputs_at(y, positions), half)
 
@@ -210,6 +209,12 @@ def _effort(node: ir.Node, bits: int, constants: SolverSettings) -> tuple[LayerM
         min(constants.columns, constants.max_columns_per_input * matrix.width),
     )
     return matrix, min(columns, constants.quick_columns) if quick else columns
+
+
+def _in_batch(drawn: Tensor, matrix: LayerMatrix, first: int, count: int) -> Tensor:
+    """The drawn positions that lie in `count` samples from `first` on, counted from the start of those."""
+    here = drawn - first * matrix.positions
+    return here[(here >= 0) & (here < count * matrix.positions)]
 
 
 def _excess(error: Tensor) -> Tensor:

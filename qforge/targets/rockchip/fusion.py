@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from qforge.core.graph import attribute, has_weights, on_cpu, shape_of
+from qforge.core.graph import has_weights, on_cpu
 from qforge.core.op_traits import op_set
-from qforge.core.operands import sole_reader
+from qforge.core.operands import is_depthwise, sole_reader
 
 _FUSED_ACTIVATIONS = op_set("Elu Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Sigmoid Silu Softplus Tanh")
 
@@ -27,5 +27,4 @@ def _is_private_result(value: ir.Value | None) -> bool:
         return False
     if not has_weights(layer) or layer.op_type == "ConvTranspose" or sole_reader(value) is None:
         return False
-    groups = attribute(layer, "group", 1)
-    return groups == 1 or shape_of(layer.inputs[1])[:2] != (groups, 1)
+    return not is_depthwise(layer)
